@@ -1,0 +1,43 @@
+"""The fastest way to launch a Triton kernel from Python."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fastlaunch.counting import KernelStats, reset_stats, stats
+from fastlaunch.dropin import Status, install, status, uninstall
+
+if TYPE_CHECKING:
+    from fastlaunch.arrays import pointer
+    from fastlaunch.graphs import Graph, NotReplayable, graph
+    from fastlaunch.prepared import Kernel, load, prepare
+
+__all__ = [
+    "Graph",
+    "Kernel",
+    "KernelStats",
+    "NotReplayable",
+    "Status",
+    "graph",
+    "install",
+    "load",
+    "pointer",
+    "prepare",
+    "reset_stats",
+    "stats",
+    "status",
+    "uninstall",
+]
+
+# These import Triton and cuda-python, so they wait until they are asked for.
+_LATE = {
+    "pointer": "arrays",
+    **dict.fromkeys(("Kernel", "load", "prepare"), "prepared"),
+    **dict.fromkeys(("Graph", "NotReplayable", "graph"), "graphs"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATE:
+        raise AttributeError(f"module 'fastlaunch' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"fastlaunch.{_LATE[name]}"), name)
+    return globals()[name]

@@ -1,0 +1,116 @@
+"""Read other libraries' arrays and streams. An array becomes a Pointer, which the rest of the core understands."""
+
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+
+from fastlaunch._cpython cimport Py_None
+from fastlaunch._key cimport check_depth
+from fastlaunch._read cimport Kind, Pointer, dtype_element, read_unsigned, type_info
+
+cdef struct DLTensor:
+    uint64_t data
+    int32_t device_type, device_id, ndim
+    uint8_t code, bits
+    uint16_t lanes
+    int64_t* shape
+    int64_t* strides
+    uint64_t byte_offset
+
+cdef struct DLManagedTensorVersioned:
+    uint32_t major, minor
+    void* manager
+    void* deleter
+    uint64_t flags
+    DLTensor tensor
+
+cdef object read_by_protocol, get_cupy_stream = None
+
+
+def configure(read):
+    """`read(value)` gives a Pointer, or None if the value is no array."""
+    global read_by_protocol
+    read_by_protocol = read
+
+
+def as_argument(value):
+    """The value, with a Pointer in place of each array that Triton would not take."""
+    cdef Survey survey = Survey(False, NULL)
+    return adopt(value, &survey, 0)
+
+
+cdef object adopt(value, Survey* survey, int depth):
+    cdef uint32_t kind = type_info(<PyObject*>value).kind
+    if kind == Kind.TUPLE:
+        check_depth(depth)
+        parts = [adopt(part, survey, depth + 1) for part in value]
+        if all([new is old for new, old in zip(parts, value)]):
+            return value
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+    if Kind.DESCRIPTOR <= kind <= Kind.IM2COL_DESCRIPTOR:
+        adopt(value.base, survey, depth + 1)  # a descriptor is made from a tensor or a Pointer: nothing to replace
+        return value
+    if kind == Kind.CUPY:
+        value = read_cupy(value)
+    elif kind == Kind.OTHER and not isinstance(value, (int, float)) and <PyObject*>value != Py_None:
+        if hasattr(value, "data_ptr"):
+            kind = Kind.TENSOR
+        elif (pointer := read_by_protocol(value)) is not None:
+            value = pointer
+    if kind == Kind.TENSOR:
+        survey.follows_torch = True
+    elif survey.home == NULL and type(value) is Pointer and (<Pointer>value).home is not None:
+        survey.home = <PyObject*>(<Pointer>value).home
+    return value
+
+
+def _cupy_stream():
+    return get_cupy_stream().ptr
+
+
+cdef object cupy_stream = _cupy_stream
+
+
+cdef Pointer read_cupy(array):
+    # Through attributes, which is eight times as fast as either of CuPy's protocols.
+    global get_cupy_stream
+    if get_cupy_stream is None:
+        from cupy.cuda import get_current_stream as get_cupy_stream
+    cdef Pointer pointer = Pointer.__new__(Pointer)
+    pointer.element = dtype_element(array.dtype)
+    if pointer.element == 0:
+        raise TypeError(f"Triton has no element type for {array.dtype}")
+    pointer.address = array.data.ptr
+    pointer.owner, pointer.home, pointer.on_device = array, cupy_stream, True
+    return pointer
+
+
+def open_dlpack(capsule):
+    """(address, (type code, bits, lanes), shape, strides or None). The capsule goes on owning the memory."""
+    cdef DLTensor* tensor
+    cdef DLManagedTensorVersioned* versioned
+    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        versioned = <DLManagedTensorVersioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        if versioned.major != 1:
+            raise TypeError(f"DLPack {versioned.major}.{versioned.minor} is not supported")
+        tensor = &versioned.tensor
+    else:
+        tensor = <DLTensor*>PyCapsule_GetPointer(capsule, "dltensor")
+    shape = tuple([tensor.shape[i] for i in range(tensor.ndim)])
+    strides = tuple([tensor.strides[i] for i in range(tensor.ndim)]) if tensor.strides != NULL else None
+    return tensor.data + tensor.byte_offset, (tensor.code, tensor.bits, tensor.lanes), shape, strides
+
+
+cdef void* read_stream(stream) except? NULL:
+    if type(stream) is int:
+        handle = stream
+    elif (handle := getattr(stream, "cuda_stream", None)) is not None:  # torch
+        pass
+    elif (handle := getattr(stream, "ptr", None)) is not None:  # CuPy
+        pass
+    elif hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
+        handle = int(stream)
+    else:
+        raise TypeError(f"expected a torch, CuPy or cuda-python stream, or an int, got {type(stream).__name__}")
+    return <void*><size_t>read_unsigned(handle)

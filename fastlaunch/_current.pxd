@@ -1,0 +1,2 @@
+cdef int current_device() except -1
+cdef void* current_stream(int device) except? NULL

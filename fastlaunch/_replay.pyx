@@ -1,0 +1,159 @@
+"""Replay one recording: allocate, rewrite the nodes whose pointers changed, and launch the graph."""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport int32_t
+from libc.string cimport memcmp, memcpy
+
+from fastlaunch._call cimport as_tuple
+from fastlaunch._cpython cimport alloca, items
+from fastlaunch._cuda cimport KernelNodeParams, check, cu
+from fastlaunch._frame cimport give_back, hold, put, put_word, take_frame
+from fastlaunch._launch cimport Packed
+from fastlaunch._read cimport Kind, read_address, tensor_address, tensor_dtype, tensor_handle, torch, type_info
+
+
+cdef int key_tensor(Frame* frame, PyObject* tensor, bint grad, uint64_t* span) except -1:
+    """All that a function can know of a tensor without its contents. `span` gets its first and last address."""
+    cdef void* handle = tensor_handle(tensor)
+    cdef int32_t device_type = 0, device = 0
+    cdef int64_t i, rank = 0, last = 0
+    cdef int64_t* sizes = NULL
+    cdef int64_t* strides = NULL
+    cdef uint64_t size = element_size(tensor)
+    tensor_address(tensor, span)
+    if (torch.device_type(handle, &device_type) or torch.device_index(handle, &device) or torch.dim(handle, &rank)
+            or torch.sizes(handle, &sizes) or torch.strides(handle, &strides)):
+        raise RuntimeError("a tensor has no plain shape")
+    put_word(&frame.key, <uint64_t>tensor_dtype(tensor) | (span[0] % 16) << 8 | <uint64_t>(device_type & 0xFF) << 16
+             | <uint64_t>(device & 0xFF) << 24 | <uint64_t>(grad and (<object>tensor).requires_grad is True) << 32
+             | rank << 40)
+    for i in range(rank):
+        put_word(&frame.key, sizes[i])
+        put_word(&frame.key, strides[i])
+        if sizes[i] == 0:
+            size = 0
+        last += (sizes[i] - 1) * strides[i]
+    span[1] = span[0] + (last + 1) * size
+    return 0
+
+
+cdef int element_sizes[128]  # by torch's dtype number
+
+
+cdef inline int element_size(PyObject* tensor) except -1:
+    cdef int32_t dtype = tensor_dtype(tensor)
+    if element_sizes[dtype] == 0:
+        element_sizes[dtype] = (<object>tensor).dtype.itemsize
+    return element_sizes[dtype]
+
+
+cdef bint key_outside(Frame* frame, tuple references, bint grad) except -1:
+    """False if one of the tensors has been freed."""
+    cdef uint64_t span[2]
+    for reference in references:
+        tensor = reference()
+        if tensor is None:
+            return False
+        if type_info(<PyObject*>tensor).kind == Kind.TENSOR:
+            key_tensor(frame, <PyObject*>tensor, grad, span)
+        else:
+            read_address(<PyObject*>tensor, span)
+            text = repr((tensor.dtype, tensor.shape, tensor.stride(), grad and tensor.requires_grad)).encode()
+            put(&frame.key, <char*>text, len(text))
+        put_word(&frame.key, span[0])
+    return True
+
+
+@cython.final
+cdef class Recording:
+    """The regions are the tensor arguments, then the `allocations`, each made by `allocate(*allocation)`.
+
+    `patches` are (launch, parameter, region, offset, is a tensor map). `outside` are weak references to the other
+    tensors that the launches use. `result` is the index of the region to return, or makes the result from them all.
+    """
+
+    def __init__(self, launches, executable, patches, Py_ssize_t arguments, allocate, allocations, outside, bint grad,
+                 result):
+        self.launches, self.executable, self.handle = tuple(launches), executable, <void*><size_t>executable.handle
+        self.allocate, self.allocations, self.outside, self.result = allocate, tuple(allocations), tuple(outside), result
+        self.patch_count, self.regions, self.in_doubt = len(patches), arguments + len(allocations), True
+        self.nodes = <void**>PyMem_Malloc(len(launches) * sizeof(void*))
+        self.patches = <Patch*>PyMem_Malloc(self.patch_count * sizeof(Patch))
+        self.addresses = <uint64_t*>PyMem_Malloc(self.regions * sizeof(uint64_t))
+        if self.nodes == NULL or self.patches == NULL or self.addresses == NULL:
+            raise MemoryError
+        for index, node in enumerate(executable.nodes):
+            self.nodes[index] = <void*><size_t>node
+        for index, patch in enumerate(sorted(patches)):
+            self.patches[index] = Patch(patch[0], patch[1], patch[2], patch[3], patch[4])
+        cdef Frame* frame = take_frame()
+        try:
+            key_outside(frame, self.outside, grad)
+            self.outside_key = (<char*>frame.key.data)[:frame.key.size] if frame.key.size else b""
+        finally:
+            give_back(frame)
+
+    def __dealloc__(self):
+        PyMem_Free(self.nodes)
+        PyMem_Free(self.patches)
+        PyMem_Free(self.addresses)
+
+    cdef bint is_current(self, Frame* frame, bint grad) except -1:
+        """Whether every outside tensor is alive, and where and as it was."""
+        cdef Py_ssize_t start = frame.key.size, size = len(self.outside_key)
+        cdef bint same = (key_outside(frame, self.outside, grad) and frame.key.size - start == size
+                          and (size == 0 or memcmp(frame.key.data + start, <char*>self.outside_key, size) == 0))
+        frame.key.size = start
+        return same
+
+    cdef object replay(self, Frame* frame, void* stream):
+        """The frame holds the tensor arguments, and nothing else."""
+        cdef uint64_t* addresses = <uint64_t*>alloca(self.regions * sizeof(uint64_t))
+        cdef Py_ssize_t i
+        cdef int status
+        # Temporaries come from torch's allocator on the current stream, as in a plain call. So replays on other
+        # streams get other memory, and a later one on this stream reuses it only after this one has run.
+        for allocation in self.allocations:
+            hold(frame, self.allocate(*<tuple>allocation))
+        cdef PyObject** regions = <PyObject**>frame.held.data
+        for i in range(self.regions):
+            tensor_address(regions[i], &addresses[i])
+        if len(self.launches):
+            with self.lock:  # a launch uses the parameters that the graph has at that moment
+                self.update(addresses)
+                with nogil:
+                    status = cu.cuGraphLaunch(self.handle, stream)
+            check(status, "cuGraphLaunch")
+        if type(self.result) is int:
+            return <object>regions[<Py_ssize_t>self.result]
+        return self.result(as_tuple(regions, self.regions)) if self.result is not None else None
+
+    cdef int update(self, uint64_t* addresses) except -1:
+        cdef Patch* patch = self.patches
+        cdef Patch* end = patch + self.patch_count
+        cdef bint every = self.in_doubt, changed = False
+        cdef PyObject* packed
+        self.in_doubt = True
+        while patch != end:
+            packed = items(self.launches)[patch.launch]
+            if every or addresses[patch.region] != self.addresses[patch.region]:
+                (<Packed>packed).retarget(patch.parameter, addresses[patch.region] + patch.offset, patch.is_map)
+                changed = True
+            if changed and (patch + 1 == end or patch[1].launch != patch.launch):
+                set_node(self.handle, self.nodes[patch.launch], <Packed>packed)
+                changed = False
+            patch += 1
+        memcpy(self.addresses, addresses, self.regions * sizeof(uint64_t))
+        self.in_doubt = False
+        return 0
+
+
+cdef inline int set_node(void* executable, void* node, Packed packed) except -1:
+    cdef KernelNodeParams description
+    description.function, description.params = packed.target.function, packed.packing.params
+    description.grid, description.block = packed.config.grid, packed.config.block
+    description.shared = packed.config.shared
+    description.extra = NULL
+    description.kernel = description.context = NULL
+    return check(cu.cuGraphExecKernelNodeSetParams(executable, node, &description), "updating a graph node")

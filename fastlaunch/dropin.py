@@ -1,0 +1,116 @@
+"""Turning the drop-in on and off."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+
+from fastlaunch import torch_abi
+
+_lock = threading.RLock()
+_undo: contextlib.ExitStack | None = None
+_why_not_installed = "install() has not been called"
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    active: bool
+    reason: str | None = None
+    """Why not, if not active."""
+
+    def __bool__(self) -> bool:
+        return self.active
+
+    def __str__(self) -> str:
+        return "active" if self.active else f"not active: {self.reason}"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(f"fastlaunch is off: {message}", RuntimeWarning, stacklevel=4)
+
+
+def _why_step_aside() -> str | None:
+    if os.environ.get("FASTLAUNCH") == "0":
+        return "FASTLAUNCH=0 is set"
+    from triton import knobs
+
+    from fastlaunch.glue import versions
+
+    if untested := versions.why_unsupported():
+        _warn_once(untested)
+        return untested
+    return "Triton's interpreter is on" if knobs.runtime.interpret else None
+
+
+def install() -> None:
+    """Launch every Triton kernel in this process through fastlaunch. Starts neither CUDA nor torch."""
+    global _undo, _why_not_installed
+    with _lock:
+        if _undo is not None:
+            return
+        if reason := _why_step_aside():
+            _why_not_installed = reason
+            return
+        from fastlaunch.glue import driver, patches
+
+        with driver.swapping:
+            _undo = patches.apply()
+
+
+def uninstall() -> None:
+    """Give launching back to Triton, also for kernels that are already loaded."""
+    global _undo, _why_not_installed
+    with _lock:
+        if _undo is not None:
+            from fastlaunch.glue import driver
+
+            with driver.swapping:
+                _undo.close()
+            _undo, _why_not_installed = None, "uninstall() was called"
+
+
+@contextlib.contextmanager
+def temporarily() -> Iterator[None]:
+    """Install for the length of a block, unless installed already. One thread at a time."""
+    global _why_not_installed
+    with _lock, contextlib.ExitStack() as stack:
+        before = _why_not_installed
+        if _undo is None:
+            install()
+            stack.callback(uninstall)
+        try:
+            yield
+        finally:
+            stack.close()
+            _why_not_installed = before
+
+
+def _why_idle() -> str | None:
+    from triton import knobs
+
+    from fastlaunch.glue import driver
+
+    if knobs.runtime.interpret:
+        return "Triton's interpreter is on"
+    if driver.config()._active is not None:
+        return driver.why_not_ours()
+    # Triton has not picked a driver yet. What follows is all that can be told without starting CUDA.
+    torch = torch_abi.imported()
+    if torch is not None and torch.version.hip is not None:
+        return "torch is built for AMD GPUs"
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "there is no NVIDIA driver (libcuda.so.1)"
+    return driver.FastDriver.start_failure
+
+
+def status() -> Status:
+    """Whether launches take the fast path, and if not, why. Does not start CUDA."""
+    reason = _why_not_installed if _undo is None else _why_idle()
+    return Status(reason is None, reason)

@@ -1,0 +1,1 @@
+"""Everything that knows Triton's internals. Importing these modules changes nothing in Triton."""

@@ -1,0 +1,116 @@
+"""Loading binaries, and what can be asked of a loaded function."""
+
+import ctypes
+import itertools
+import math
+from collections.abc import Sequence
+
+from fastlaunch.gpu import device as devices
+from fastlaunch.gpu.api import address_of, call, cuda, ensure_context, error, is_forked, raw
+
+Attribute = tuple[int, Sequence[int]]  # a launch attribute: its id, and the leading words of its value
+
+_STATIC_SHARED_LIMIT = 48 * 1024
+_ORDINARY_SHARED_LIMIT = 228 * 1024
+_PORTABLE_CLUSTER_LIMIT = 8
+# Newer than cuda-python.
+_FUNC_SHARED_MEMORY_MODE, _LAUNCH_SHARED_MEMORY_MODE, _ALLOW_OVERSIZED = 17, 18, 3
+
+
+def attribute(function: int, which: str) -> int:
+    return int(call("cuFuncGetAttribute", getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{which}"), function))
+
+
+def _set_attribute(function: int, which: str, value: int) -> None:
+    call("cuFuncSetAttribute", function, getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{which}"), value)
+
+
+def load(name: str, image: bytes, shared: int, device: int, oversized: bool = False) -> tuple[int, int, int, int, int]:
+    """Returns the module, the function, its registers, its spills in words and its most threads per block."""
+    ensure_context(device)
+    module = int(call("cuModuleLoadData", image, doing=f"loading the binary of {name}"))
+    try:
+        function = int(call("cuModuleGetFunction", module, name.encode(), doing=f"finding the function {name!r}"))
+        if shared + attribute(function, "SHARED_SIZE_BYTES") > _STATIC_SHARED_LIMIT:
+            _allow_large_shared(function, device, oversized)
+        registers, local = attribute(function, "NUM_REGS"), attribute(function, "LOCAL_SIZE_BYTES")
+        return module, function, registers, local // 4, attribute(function, "MAX_THREADS_PER_BLOCK")
+    except BaseException:
+        cuda.cuModuleUnload(module)
+        raise
+
+
+def _allow_large_shared(function: int, device: int, oversized: bool) -> None:
+    if oversized:
+        set_attribute = raw("cuFuncSetAttribute", ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
+        if set_attribute(function, _FUNC_SHARED_MEMORY_MODE, _ALLOW_OVERSIZED) == 0:
+            return
+    limit = devices.attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    call("cuFuncSetCacheConfig", function, cuda.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED)
+    _set_attribute(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", limit - attribute(function, "SHARED_SIZE_BYTES"))
+
+
+def unload(module: int) -> None:
+    if not is_forked():
+        call("cuModuleUnload", module)
+
+
+def parameter_sizes(function: int) -> list[int] | None:
+    """None on a driver older than 12.4, which cannot tell."""
+    if not address_of("cuFuncGetParamInfo", 12040):
+        return None
+    sizes: list[int] = []
+    for index in itertools.count():
+        status, _, size = cuda.cuFuncGetParamInfo(function, index)
+        if status == cuda.CUresult.CUDA_ERROR_INVALID_VALUE:
+            break
+        if status != cuda.CUresult.CUDA_SUCCESS:
+            raise error(int(status), "cuFuncGetParamInfo")
+        sizes.append(size)
+    return sizes
+
+
+def launch_attributes(
+    function: int, shared: int, cluster: Sequence[int], cooperative: bool, programmatic: bool
+) -> list[Attribute]:
+    """In Triton's order. Also lets the function run in a cluster of that size."""
+    ids = cuda.CUlaunchAttributeID
+    attributes: list[Attribute] = []
+    if shared > _ORDINARY_SHARED_LIMIT:
+        attributes.append((_LAUNCH_SHARED_MEMORY_MODE, [_ALLOW_OVERSIZED]))
+    if programmatic:
+        attributes.append((int(ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), [1]))
+    if cooperative:
+        attributes.append((int(ids.CU_LAUNCH_ATTRIBUTE_COOPERATIVE), [1]))
+    if math.prod(cluster) != 1:
+        spread = cuda.CUclusterSchedulingPolicy.CU_CLUSTER_SCHEDULING_POLICY_SPREAD
+        attributes.append((int(ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), cluster))
+        attributes.append((int(ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE), [int(spread)]))
+        _allow_cluster(function, math.prod(cluster))
+    return attributes
+
+
+def _allow_cluster(function: int, size: int) -> None:
+    if size > _PORTABLE_CLUSTER_LIMIT:
+        _set_attribute(function, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+
+
+def max_active_blocks(function: int, threads: int, shared: int) -> int:
+    """Per multiprocessor."""
+    return int(call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared))
+
+
+def max_active_clusters(function: int, shared: int, cluster: int) -> int:
+    """For a Triton kernel, whose most threads per block are the threads that it is launched with."""
+    if shared > attribute(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES"):  # never lowered: launches rely on it
+        _set_attribute(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", shared)
+    _allow_cluster(function, cluster)
+    dimension = cuda.CUlaunchAttribute()
+    dimension.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    dimension.value.clusterDim.x, dimension.value.clusterDim.y, dimension.value.clusterDim.z = cluster, 1, 1
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = cluster, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = attribute(function, "MAX_THREADS_PER_BLOCK"), 1, 1
+    config.sharedMemBytes = shared
+    config.attrs, config.numAttrs = [dimension], 1
+    return int(call("cuOccupancyMaxActiveClusters", function, config))

@@ -1,0 +1,55 @@
+"""Timing kernels with CUDA events, for autotuning without torch."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastlaunch import _current
+from fastlaunch.gpu import device, memory
+from fastlaunch.gpu.api import call
+
+_MOST_REPEATS = 500
+
+
+def _time(function: Callable[[], object], repeats: int, flush: memory.Allocation) -> list[float]:
+    stream = _current.get_stream()
+    with contextlib.ExitStack() as cleanup:
+
+        def mark() -> Any:
+            event = call("cuEventCreate", 0)
+            cleanup.callback(call, "cuEventDestroy", event)
+            call("cuEventRecord", event, stream)
+            return event
+
+        spans = []
+        for _ in range(repeats):
+            memory.zero(flush.data_ptr(), flush.size, stream)
+            start = mark()
+            function()
+            spans.append((start, mark()))
+        call("cuStreamSynchronize", stream)
+        return [call("cuEventElapsedTime", *span) for span in spans]
+
+
+def do_bench(
+    function: Callable[[], object],
+    warmup: float = 25,
+    rep: float = 100,
+    quantiles: Sequence[float] | None = None,
+) -> Any:
+    """Milliseconds per call with a cold L2 cache: the given quantiles, or the mean.
+
+    `warmup` and `rep` are milliseconds to spend, as in `triton.testing.do_bench`.
+    """
+    function()  # compiles
+    # Clearing this much also takes longer than a launch, so the host's time stays out of the spans.
+    flush = memory.Allocation(4 * device.attribute(device.current(), "L2_CACHE_SIZE"))
+    estimate = max(float(np.mean(_time(function, 5, flush))), 1e-3)
+    _time(function, min(int(warmup / estimate), _MOST_REPEATS // 4), flush)
+    times = _time(function, min(max(int(rep / estimate), 1), _MOST_REPEATS), flush)
+    if quantiles is None:
+        return float(np.mean(times))
+    found = np.quantile(times, quantiles).tolist()
+    return found if len(found) > 1 else found[0]

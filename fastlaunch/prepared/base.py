@@ -1,0 +1,124 @@
+"""What every prepared kernel can do, wherever its binary came from."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from fastlaunch import _arrays, errors
+from fastlaunch._handle import Handle, HandlePlan
+from fastlaunch._read import Pointer
+from fastlaunch.arrays import protocols
+from fastlaunch.glue.dispatcher import Source, sources_for
+from fastlaunch.gpu import binary, device
+
+Grid = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
+_Self = TypeVar("_Self", bound="Kernel")
+_PLACEMENT = ("stream", "workspace")
+
+
+def _checked_workspace(array: Any, size: int, alignment: int, kernel: str) -> Any:
+    if not hasattr(array, "data_ptr"):
+        raise TypeError(f"{kernel}: workspace: expected an array, got {type(array).__name__}")
+    if not hasattr(array, "nbytes"):
+        raise TypeError(f"{kernel}: workspace: its size is unknown: use fastlaunch.pointer(address, dtype, shape=...)")
+    if not array.is_contiguous():
+        raise ValueError(f"{kernel}: workspace: it must be contiguous")
+    if array.nbytes < size:
+        raise ValueError(f"{kernel}: workspace: too small: it has {array.nbytes} bytes, and this grid needs {size}")
+    if array.data_ptr() % alignment:
+        raise ValueError(f"{kernel}: workspace: it must be aligned to {alignment} bytes")
+    return array
+
+
+class Kernel(Handle):
+    """Made by `prepare` or `load`. Launch it as `kernel[grid](*arguments, stream=None, workspace=None)`."""
+
+    _parameters: Mapping[str, inspect.Parameter]  # those that a launch is given
+
+    def close(self) -> None:
+        """Release the binaries. Launching afterwards raises RuntimeError."""
+        self._release()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' * self.closed}fastlaunch kernel {self.name}({', '.join(self._parameters)})>"
+
+    # What a subclass tells about its binary
+
+    signature: dict[str, Any]
+    """Triton's name for the type of each argument."""
+    options: dict[str, Any]
+    ptx: str | None
+    cubin: bytes | None
+    shared_memory: int
+    """Dynamic, in bytes per block."""
+    _function: int
+    _threads: int
+
+    def _scratch_per_program(self) -> int:
+        raise NotImplementedError
+
+    def _grid_arguments(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _inner_call(self, sources: dict[str, Any], positional: int) -> tuple[list[Source], dict[str, Source]]:
+        raise NotImplementedError
+
+    @property
+    def registers(self) -> int:
+        """Per thread."""
+        return binary.attribute(self._function, "NUM_REGS")
+
+    @property
+    def spills(self) -> int:
+        """Local memory per thread, in 32-bit words."""
+        return binary.attribute(self._function, "LOCAL_SIZE_BYTES") // 4
+
+    @property
+    def blocks_per_multiprocessor(self) -> int:
+        return binary.max_active_blocks(self._function, self._threads, self.shared_memory)
+
+    @property
+    def occupancy(self) -> float:
+        """The share of a multiprocessor's threads that this kernel can keep resident."""
+        most = device.attribute(device.current(), "MAX_THREADS_PER_MULTIPROCESSOR")
+        return self.blocks_per_multiprocessor * self._threads / most
+
+    def workspace_size(self, grid: Grid) -> int:
+        """The bytes of scratch memory that a launch with this grid needs."""
+        size = self._scratch_per_program()
+        return size * math.prod((grid(self._grid_arguments()) if callable(grid) else grid)[:3])
+
+    # Called by the Cython half
+
+    def _takes(self, keyword: str) -> bool:
+        """A kernel's own parameter named `stream` or `workspace` comes first."""
+        return keyword not in self._parameters
+
+    def _plan(self, positional: int, keywords: tuple[str, ...]) -> HandlePlan:
+        extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _PLACEMENT]
+        signature = inspect.Signature([*self._parameters.values(), *(p for p in extra if self._takes(p.name))])
+        sources = sources_for(self.name, signature, positional, keywords)
+        stream, workspace = (sources.pop(name) if self._takes(name) else (None,) for name in _PLACEMENT)
+        names = [*self._parameters, *["*args"] * positional][:positional]
+        return HandlePlan(*self._inner_call(sources, positional), stream, workspace, (*names, *keywords))
+
+    def _workspace(self, array: Any) -> Callable[[int, int, str], Any]:
+        try:
+            return functools.partial(_checked_workspace, _arrays.as_argument(array))
+        except Exception as error:
+            raise errors.blame(error, self.name, "workspace") from None
+
+    @staticmethod
+    def _movable(array: Any) -> Any:
+        """What to ask for the array's address, or None if it cannot change."""
+        if not isinstance(array, Pointer):
+            return array
+        return None if isinstance(array.owner, protocols.Description) else array.owner

@@ -1,0 +1,16 @@
+"""The pytest fixture. Use it with `pytest_plugins = ["fastlaunch.testing.plugin"]`, or `-p` and that name."""
+
+from collections.abc import Iterator
+
+import pytest
+
+from fastlaunch.testing import RecordingDriver, start
+
+
+@pytest.fixture
+def recording_driver() -> Iterator[RecordingDriver]:
+    """The recording driver, with nothing recorded yet."""
+    driver = start()
+    driver.reset()
+    yield driver
+    driver.reset()

@@ -1,0 +1,99 @@
+"""Loads the recording driver, and puts both stock Triton and fastlaunch on it."""
+
+import atexit
+import ctypes
+import functools
+import importlib.util
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import warnings
+from typing import Any
+
+from fastlaunch import _current
+from fastlaunch.testing.machine import RecordingDriver
+
+_Handler = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
+_PROBE = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+
+
+class Buffer:
+    """A tensor to Triton, with an address and a dtype but no memory: for use where torch is not installed."""
+
+    _addresses = itertools.count(0x1000_0000_0000, 1 << 24)
+
+    def __init__(self, dtype: Any, address: int | None = None) -> None:
+        self.dtype = dtype
+        self.address = next(self._addresses) if address is None else address
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+@functools.cache
+def has_gpu() -> bool:
+    """Asked of another process, because this one can load only one driver."""
+    return subprocess.run([sys.executable, "-S", "-c", _PROBE], capture_output=True, check=False).returncode == 0
+
+
+def _load() -> tuple[ctypes.CDLL, str]:
+    try:
+        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        spec = importlib.util.find_spec("fastlaunch.testing._libcuda")
+        assert spec is not None and spec.origin is not None
+        return ctypes.CDLL(spec.origin, os.RTLD_GLOBAL), spec.origin
+    raise RuntimeError("the real CUDA driver is already loaded: start the recording driver before anything uses CUDA")
+
+
+def _adapt_stock_triton(driver: RecordingDriver, path: str) -> None:
+    """torch.cuda does not start on this driver, so Triton's is given other getters and another benchmarker."""
+    import triton
+    from triton.backends.nvidia import driver as nvidia
+
+    from fastlaunch.gpu import timing
+
+    folder, creator = tempfile.mkdtemp(prefix="fastlaunch-"), os.getpid()
+    atexit.register(lambda: os.getpid() == creator and shutil.rmtree(folder))
+    os.symlink(path, os.path.join(folder, "libcuda.so.1"))
+    # For Triton's C modules to link to. Assigning the knob would export it to child processes.
+    vars(triton.knobs.nvidia)["libcuda_path"] = folder
+
+    def start_stock(self: Any) -> None:
+        self.utils, self.launcher_cls = nvidia.CudaUtils(), nvidia.CudaLauncher
+        self.get_current_device, self.get_current_stream = _current.get_device, _current.get_stream
+        self.set_current_device = driver.set_device
+        self.get_device_capability = lambda device=None: driver.capability
+
+    nvidia.CudaDriver.__init__ = start_stock
+    nvidia.CudaDriver.is_active = staticmethod(lambda: True)
+    nvidia.CudaDriver.get_benchmarker = lambda self: timing.do_bench
+
+
+@functools.cache
+def start() -> RecordingDriver:
+    """Use the recording driver for the rest of the process. Call this before anything uses CUDA."""
+    library, path = _load()
+    from fastlaunch.gpu import api
+    from fastlaunch.testing.answers import Answers
+
+    driver = RecordingDriver(library)
+    handler = ctypes.c_void_p.in_dll(library, "recording_handler")
+    callback = _Handler(Answers(driver))
+    handler.value = ctypes.cast(callback, ctypes.c_void_p).value
+
+    @atexit.register
+    def stop_answering(_keep: object = callback) -> None:
+        # Triton unloads modules while the interpreter is torn down, when no handler written in Python can run.
+        handler.value = ctypes.cast(library.recording_agree, ctypes.c_void_p).value
+
+    warnings.filterwarnings("ignore", "CUDA initialization")  # torch finds this driver, and cannot use it
+    api.start()
+    getters = (library.recording_get_device, library.recording_get_stream)
+    get_device, get_stream = (ctypes.cast(getter, ctypes.c_void_p).value or 0 for getter in getters)
+    _current.follow(lambda: driver.device, driver.get_stream, driver.on_stream, get_device, get_stream)
+    _adapt_stock_triton(driver, path)
+    return driver

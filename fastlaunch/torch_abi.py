@@ -1,0 +1,79 @@
+"""Finds the C functions that torch exports, in a torch that the program has imported itself.
+
+Nothing links to torch. Where a function is missing, the caller uses torch's Python interface instead.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_TENSOR_FUNCTIONS = ("data_ptr", "dtype", "device_type", "device_index", "dim", "sizes", "strides")
+_GET_DEVICE = "_ZN3c104cuda9GetDeviceEPa"  # cudaError_t c10::cuda::GetDevice(int8_t*)
+
+Getters = tuple[Callable[[], int] | None, Callable[[int], int] | None, Callable[[int], Any] | None, int, int]
+
+
+def imported() -> Any:
+    """The torch module, if it has been imported to the end; else None."""
+    torch = sys.modules.get("torch")
+    return None if getattr(getattr(torch, "__spec__", None), "_initializing", False) else torch
+
+
+def with_cuda() -> Any:
+    """The torch module, if it is imported and can use an NVIDIA GPU; else None."""
+    torch = imported()
+    return torch if torch is not None and torch.version.hip is None and torch.cuda.is_available() else None
+
+
+def _address(torch: Any, symbol: str) -> int:
+    # A handle to the extension module also searches the libraries that it depends on.
+    function = getattr(ctypes.CDLL(torch._C.__file__), symbol, None)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def current_getters() -> Getters | None:
+    """The arguments for `_current.follow`, or None if it is too early to tell."""
+    if imported() is None:
+        return None
+    torch = with_cuda()
+    if torch is None:
+        return None, None, None, 0, 0
+    torch.cuda.init()  # the C functions assume that this has run
+    return (
+        torch.cuda.current_device,
+        torch._C._cuda_getCurrentRawStream,
+        lambda raw: torch.cuda.stream(torch.cuda.ExternalStream(raw) if raw else torch.cuda.default_stream()),
+        _address(torch, _GET_DEVICE),
+        _address(torch, "aoti_torch_get_current_cuda_stream"),
+    )
+
+
+def is_plain_tensor(cls: type) -> bool:
+    """Whether `data_ptr()` and `dtype` of this class's instances are torch's own C code."""
+    torch = imported()
+    if torch is None or cls not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return all(getattr(cls, name) is getattr(torch.Tensor.__base__, name) for name in ("data_ptr", "dtype"))
+
+
+def tensor_access() -> tuple[int, list[int]] | None:
+    """The arguments for `_read.attach_torch`, or None if this torch cannot be read in C.
+
+    The offset of the C++ tensor inside the Python object differs between versions, so it is found by its value, and
+    the result is checked against `data_ptr()`.
+    """
+    torch = imported()
+    functions = [_address(torch, f"aoti_torch_get_{name}") for name in _TENSOR_FUNCTIONS]
+    if not all(functions):
+        return None
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        probe = torch.empty(8, dtype=torch.int32, device="cpu")[3:]
+        expected, implementation = probe.data_ptr(), probe._cdata
+    data_ptr = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64))(functions[0])
+    for offset in range(object.__basicsize__, torch.Tensor.__basicsize__, 8):
+        if ctypes.c_uint64.from_address(id(probe) + offset).value == implementation:
+            address = ctypes.c_uint64()
+            status = data_ptr(id(probe) + offset, ctypes.byref(address))
+            return (offset, functions) if status == 0 and address.value == expected else None
+    return None
