@@ -1,0 +1,74 @@
+"""A chain of kernels, each of which is given new pointers on every call."""
+
+import pytest
+
+import fastlaunch
+from fastlaunch import _current, _launch
+from fastlaunch.bench.race import Contender, Race, loop, run_source
+
+SOURCE = """
+@triton.jit
+def kernel(out, previous, x, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(previous + at, mask=at < n) + tl.load(x + at, mask=at < n), mask=at < n)
+
+def step(a, b, c):
+    out = a
+    for index in range(kernels):
+        previous, out = out, torch.empty_like(a)
+        kernel[(1,)](out, previous, (a, b, c)[index % 3], 1024, BLOCK=1024)
+    return out
+"""
+
+
+def torch_graph(torch, step, example):
+    inputs = [tensor.clone() for tensor in example]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = step(*inputs)
+
+    def replay(a, b, c):
+        inputs[0].copy_(a)
+        inputs[1].copy_(b)
+        inputs[2].copy_(c)
+        graph.replay()
+        return output.clone()
+
+    return replay
+
+
+@pytest.mark.parametrize("clock", ["host", "completion"])
+@pytest.mark.parametrize("kernels", [2, 8, 32, 256])
+def test_chain(kernels, clock, stage, run_race):
+    import triton
+
+    torch = stage.torch or pytest.skip("needs torch")
+    if clock == "completion" and stage.driver is not None:
+        pytest.skip("needs a GPU")
+    pool = [[stage.array() * (3 * i + j) for j in range(3)] for i in range(7)]
+    scope = {"__name__": "chain", "triton": triton, "tl": triton.language, "torch": torch, "kernels": kernels}
+    steps = {"triton": run_source(SOURCE, dict(scope))["step"], "drop-in": run_source(SOURCE, dict(scope))["step"]}
+    steps["fastlaunch"] = fastlaunch.graph(steps["drop-in"], strict=True)
+    expected = [steps["triton"](*inputs) for inputs in pool]
+    if stage.driver is None:
+        steps["torch graph"] = torch_graph(torch, steps["triton"], pool[0])
+
+    contenders = {}
+    wait = "; torch.cuda.synchronize()" * (clock == "completion")
+    for name, step in steps.items():
+        stage.use_fastlaunch(name in ("drop-in", "fastlaunch"))
+        results = [step(*inputs) for inputs in pool]
+        assert stage.driver is not None or all(map(torch.equal, results, expected))
+        burst = loop(f"result = step(*pool[i % 7]){wait}", {"step": step, "pool": pool, "torch": torch})
+        contenders[name] = Contender(burst, installed=name in ("drop-in", "fastlaunch"))
+
+    fastlaunch.install()
+    caught = []
+    _launch.intercept(caught.append)
+    steps["drop-in"](*pool[0])
+    _launch.intercept(None)
+    if clock == "host":
+        floor = Contender(lambda calls: caught[0].launch(_current.get_stream(), calls * kernels))
+        contenders = {"floor": floor, **contenders}
+    target = 0.15 if (kernels, clock) == (32, "host") else None
+    run_race(Race(stage, contenders, calls=max(200 // kernels, 2)), f"{kernels} kernels, {clock} time", target)

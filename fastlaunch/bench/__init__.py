@@ -1,0 +1,1 @@
+"""The launch-latency comparison that `fastlaunch bench` and the benchmark suite share."""

@@ -1,0 +1,54 @@
+"""`fastlaunch bench`"""
+
+import argparse
+import importlib.util
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import fastlaunch
+from fastlaunch import testing
+from fastlaunch.bench import cases, report
+from fastlaunch.bench.race import CaseRace, why_skipped
+from fastlaunch.bench.stage import Stage
+
+
+def _check_plot(path: Path, fail: Callable[[str], NoReturn]) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        fail("--plot needs matplotlib: pip install matplotlib")
+    if path.suffix not in (".png", ".svg", ".pdf"):
+        fail(f"--plot: {path} must end in .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        fail(f"--plot: there is no folder {path.parent}")
+
+
+def main(options: argparse.Namespace, fail: Callable[[str], NoReturn]) -> int:
+    if options.plot:
+        _check_plot(Path(options.plot), fail)
+    stage = Stage(recording=not testing.has_gpu())
+    fastlaunch.install()
+    if not fastlaunch.status():
+        fail(f"fastlaunch is {fastlaunch.status()}")
+    chosen = cases.ALL if options.all else cases.ROWS
+    rows, notes = [], []
+    for number, case in enumerate(chosen, 1):
+        print(f"[{number}/{len(chosen)}] {case.title}", file=sys.stderr, flush=True)
+        if reason := why_skipped(case, stage):
+            notes.append(f"{case.title}: {reason}")
+            continue
+        race = CaseRace(case, stage)
+        for _ in range(options.bursts):
+            race.lap()
+        rows.append({"name": case.name, "title": case.title, "microseconds": race.medians()})
+        notes += [note for note in race.notes if note not in notes]
+
+    machine = stage.describe()
+    if options.json:
+        print(json.dumps({"machine": machine, "bursts": options.bursts, "cases": rows, "notes": notes}, indent=2))
+    else:
+        print("", report.table(machine, rows), *notes, sep="\n")
+    if options.plot:
+        report.plot(machine, rows, options.plot)
+    return 0
