@@ -27,8 +27,6 @@ recording_driver = Extension(
 directives = {
     "language_level": 3,
     "auto_pickle": False,
-    "boundscheck": False,
-    "wraparound": False,
     "linetrace": TRACE,
 }
 

@@ -65,7 +65,7 @@ cdef extern from "Python.h":
     object PyVectorcall_Call(object function, tuple args, dict kwargs)
     void PyFunction_SetVectorcall(PyFunctionObject* function, vectorcallfunc call)
     void* PyThreadState_Get()
-    int Py_EnterRecursiveCall(const char* where) except -1
+    int Py_EnterRecursiveCall(const char* where) except 1
     void Py_LeaveRecursiveCall()
 
 

@@ -296,7 +296,7 @@ cdef object run_autotuner(tuner, Call* call):
 
 
 cdef object run_with_config(tuner, config, Call* call, Frame* frame):
-    cdef bint plain = (type(config) is config_type
+    cdef bint plain = (type(config) is config_type and "all_kwargs" not in <dict>config.__dict__
                        and _PyType_Lookup(Py_TYPE(<PyObject*>config), "all_kwargs") == <PyObject*>all_kwargs)
     chosen = config.kwargs if plain else config.all_kwargs()
     if type(chosen) is not dict:

@@ -1,21 +1,18 @@
 """The cold half of a kernel's dispatch: planning a call shape, and asking Triton to compile."""
 
-import ast
 import importlib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import triton.language as tl
 from triton import knobs
 
 from fastlaunch import counting, errors
 from fastlaunch._dispatch import Dispatcher, KernelPlan
 from fastlaunch._key import Mode
-from fastlaunch.glue import causes, driver, versions
+from fastlaunch.glue import causes, driver, keys, limits, versions
 
 _JIT = importlib.import_module("triton.runtime.jit")
-MAX_PARAMETER_BYTES = 32764
 
 Source = int | slice | tuple[Any]  # see `Plan`
 
@@ -49,41 +46,13 @@ def _mode(parameter: Any) -> int:
     return Mode.FOLD if parameter.do_not_specialize_on_alignment else Mode.SPECIALIZE
 
 
-def _reads_like_another_value(text: str) -> bool:
-    try:
-        ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return text in ("inf", "-inf", "nan") or bool(tl.dtype.is_dtype(text))
-    return True
-
-
-def _ambiguous_strings(values: Sequence[Any], path: tuple[int, ...] = ()) -> Iterator[tuple[int, ...]]:
-    """The places of strings that Triton's caches, which go by `str()`, would take for a number or a dtype."""
-    for index, value in enumerate(values):
-        plain = value.value if isinstance(value, tl.constexpr) else value
-        if isinstance(plain, tuple):
-            yield from _ambiguous_strings(plain, (*path, index))
-        elif isinstance(plain, str) and _reads_like_another_value(plain):
-            yield (*path, index)
-
-
-def _least_bytes(declared: Any) -> int:
-    """A lower bound on the parameter space of a type, cheap enough to take before compiling."""
-    if isinstance(declared, tuple):
-        return sum(map(_least_bytes, declared))
-    if declared == "constexpr":
-        return 0
-    digits = declared.lstrip("iufpb")
-    return max(int(digits) // 8, 1) if digits.isdigit() else 8
-
-
 class KernelDispatcher(Dispatcher):
     def __init__(self, kernel: Any, prepared: bool = False) -> None:
         clashes = versions.with_knobs(kernel, {}).keys() & kernel.signature.parameters.keys()
         refusal = f"a parameter is named like Triton's option {clashes.pop()!r}" if clashes else None
         super().__init__(kernel, counting.counters_for(kernel), prepared, refusal)
         self._history = causes.History(self.counters.causes)
-        self._first_spelling: dict[str, str] = {}
+        self._keys = keys.Keys()
 
     def start_driver(self) -> str | None:
         """Returns why the launch must be left to Triton, if it must."""
@@ -140,43 +109,24 @@ class KernelDispatcher(Dispatcher):
             bound, specialization, options = binder(*args, **seen)
             if pipeline is not None:
                 specialization.append(f'("custom_pipeline", {pipeline})')
-            key = self._key(memo, specialization, options)
+            key = self._keys.key(memo, list(bound.values()), specialization, options)
         except Exception:
             self.explain(device, args, keywords)
             raise
-        ambiguous = list(_ambiguous_strings(list(bound.values())))
-        key += f"strings at {ambiguous}" if ambiguous else ""
 
         compiled = kernels.get(key)
         if compiled is None:
-            parsed, signature, constexprs, attrs = kernel._pack_args(backend, seen, bound, specialization, options)
-            self._check_size(signature)
-            # Attributes of a parameter that does not exist change the disk cache's key, and nothing else.
-            attrs.update({(-1, *path): [] for path in ambiguous})
+            try:
+                parsed, signature, constexprs, attrs = kernel._pack_args(backend, seen, bound, specialization, options)
+            except Exception as error:
+                raise errors.blame(error, kernel.__name__) from None
+            limits.check(kernel.__name__, signature)
+            attrs |= keys.disk_cache_salt(list(bound.values()))
             compiled = kernel._do_compile(key, signature, device, constexprs, parsed, attrs, warmup)
             self._history.note(kernel.params, specialization, options, device)
         if not warmup and hasattr(type(compiled), "result"):  # still compiling in the background
             compiled = kernels[key] = compiled.result()
         return key, compiled
-
-    def _key(self, memo: dict[Any, str], specialization: list[Any], options: dict[str, Any]) -> str:
-        # Triton's memo goes by equality, and so takes 0.0 for -0.0. It is right only for objects that print
-        # their address.
-        key = _JIT.compute_cache_key({}, specialization, options)
-        if " at 0x" in key:
-            constants = repr([entry for entry in specialization if " at 0x" not in repr(entry)])
-            return str(_JIT.compute_cache_key(memo.setdefault(constants, {}), specialization, options))
-        # The order of the options must not matter.
-        ordered = _JIT.compute_cache_key({}, specialization, dict(sorted(options.items())))
-        return self._first_spelling.setdefault(ordered, key)
-
-    def _check_size(self, signature: Mapping[str, Any]) -> None:
-        size = _least_bytes(tuple(signature.values()))
-        if size > MAX_PARAMETER_BYTES:
-            raise ValueError(
-                f"{self.kernel.__name__}: the arguments take at least {size} bytes, "
-                f"and the driver's limit is {MAX_PARAMETER_BYTES}"
-            )
 
     def load(self, compiled: Any) -> Any:
         return load(compiled)

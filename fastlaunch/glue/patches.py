@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import inspect
+import types
 from typing import Any
 
 from triton.backends import backends
@@ -15,21 +17,29 @@ from fastlaunch.glue.driver import FastDriver
 _SLOTS = ("_default", "_active")
 
 
-def _trampoline(*args: Any, _fastlaunch_twin: Any, **kwargs: Any) -> Any:
-    # A call with `*` is never inlined, so it reaches the twin's slot. Dynamo reads the twin's bytecode, Triton's.
-    return _fastlaunch_twin(*args, **kwargs)
+def _trampoline(function: Any, twin: str) -> types.CodeType:
+    """Code that passes its arguments on to the global `twin`. Dynamo remembers signatures, so it keeps this one's."""
+    spec = inspect.getfullargspec(function)
+    star = [f"*{spec.varargs}"] if spec.varargs else []
+    rest = [f"**{spec.varkw}"] if spec.varkw else []
+    declared = [*spec.args, *star, *spec.kwonlyargs, *rest]
+    passed = [f"*({', '.join(spec.args)},)", *star, *(f"{name}={name}" for name in spec.kwonlyargs), *rest]
+    source = f"def {function.__name__}({', '.join(declared)}): return {twin}({', '.join(passed)})"
+    return next(code for code in compile(source, "<fastlaunch>", "exec").co_consts if isinstance(code, types.CodeType))
 
 
 def _redirect(undo: contextlib.ExitStack, entry: str) -> None:
     function, body = core.FUNCTIONS[entry], core.BODIES[entry]
-    _entry.redirect(function, entry)
-    undo.callback(_entry.restore, function)
+    redirected = [function]
     if core.INLINES_CALLS and entry not in ("launch", "constexpr_call"):  # those two are called from C
-        twin = core.copy_of(body)
-        _entry.redirect(twin, entry)
-        for name, value in (("__code__", _trampoline.__code__), ("__kwdefaults__", {"_fastlaunch_twin": twin})):
-            undo.callback(setattr, function, name, getattr(function, name))
-            setattr(function, name, value)
+        # A call with `*` is never inlined, so it reaches the twin's slot. Dynamo reads the twin's bytecode, Triton's.
+        twin = f"_fastlaunch_{entry}"
+        redirected.append(function.__globals__.setdefault(twin, core.copy_of(body)))
+        function.__code__ = _trampoline(body, twin)
+        undo.callback(setattr, function, "__code__", body.__code__)
+    for each in redirected:
+        _entry.redirect(each, entry)
+        undo.callback(_entry.restore, each)
 
 
 def _register_driver(undo: contextlib.ExitStack) -> None:

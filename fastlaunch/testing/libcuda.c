@@ -6,12 +6,14 @@
 #include <dlfcn.h>
 #include <stdint.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef uint64_t word;
 enum { SUCCESS = 0, INVALID_CONTEXT = 201, FIRST_CONTEXT = 0xC000 };
 
 int (*recording_handler)(const char *name, const word *args);
 int recording_quiet;
+unsigned recording_quiet_seconds; /* that a quiet launch blocks for */
 word recording_quiet_launches;
 
 static __thread word context;
@@ -41,6 +43,7 @@ int recording_get_stream(int device, word *stream) {
 int cuLaunchKernelEx(word config, word function, word params, word extra) {
     if (!recording_quiet) return ASK("cuLaunchKernelEx", config, function, params, extra);
     __atomic_add_fetch(&recording_quiet_launches, 1, __ATOMIC_RELAXED);
+    if (recording_quiet_seconds) sleep(recording_quiet_seconds);
     return SUCCESS;
 }
 

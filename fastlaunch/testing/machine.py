@@ -124,8 +124,12 @@ class RecordingDriver:
         return taken
 
     @contextlib.contextmanager
-    def quiet(self) -> Iterator[Callable[[], int]]:
-        """For timing: launches are only counted, by the function given, and cost next to nothing."""
+    def quiet(self, block_for: int = 0) -> Iterator[Callable[[], int]]:
+        """For timing: launches are only counted, by the function given, and cost next to nothing.
+
+        With `block_for`, each takes that many seconds in C, as on a full queue.
+        """
+        ctypes.c_uint.in_dll(self.library, "recording_quiet_seconds").value = block_for
         flag: Any = ctypes.c_int.in_dll(self.library, "recording_quiet")
         counter = ctypes.c_uint64.in_dll(self.library, "recording_quiet_launches")
         before, first = flag.value, counter.value

@@ -1,0 +1,106 @@
+"""The `fastlaunch` command."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import fastlaunch.testing
+
+RUN = ["-m", "fastlaunch", "run"]
+LAUNCH = """
+import fastlaunch.testing
+fastlaunch.testing.start()
+from kernels import *
+
+def work(sizes):
+    kernel = triton.jit(add)
+    for n in sizes:
+        kernel[(1,)](X, Y, OUT, n)
+    return fastlaunch.stats(kernel).fast
+"""
+
+
+def command(*args, **options):
+    return subprocess.run([sys.executable, "-m", "fastlaunch", *args], capture_output=True, text=True, **options)
+
+
+def test_bench_writes_json_and_a_chart(tmp_path):
+    result = command("bench", "--json", "--bursts", "3", "--plot", tmp_path / "chart.png", check=True)
+    found = json.loads(result.stdout)
+    assert found["machine"]["recording_driver"] != fastlaunch.testing.has_gpu() and "[1/6]" in result.stderr
+    assert len(found["cases"]) >= 5 and all(case["microseconds"]["fastlaunch"] > 0 for case in found["cases"])
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_doctor_says_whether_a_launch_works():
+    result, has_gpu = command("doctor"), fastlaunch.testing.has_gpu()
+    assert result.returncode == (not has_gpu) and "triton:" in result.stdout
+    assert ("right result, on the fast path" if has_gpu else "not active: there is no NVIDIA driver") in result.stdout
+
+
+@pytest.mark.parametrize(
+    "args",
+    [[], ["jump"], ["bench", "--fast"], ["bench", "--bursts", "0"], ["bench", "--plot", "chart.txt"],
+     ["bench", "--plot", "nowhere/chart.png"], ["run"], ["run", "-m"], ["run", "missing.py"], ["run", "--now", "x.py"],
+     ["run", "-m", "missing_module"], ["doctor", "now"]],
+    ids=" ".join,
+)  # fmt: skip
+def test_a_wrong_command_line_gets_one_line(args):
+    result = command(*args)
+    assert result.returncode != 0 and result.stdout == "" and len(result.stderr.splitlines()) == 1
+
+
+def test_run_passes_arguments_and_the_exit_status_and_imports_nothing(python):
+    source = "import sys; print(sys.argv[1:], __name__, 'triton' in sys.modules); sys.exit(7)"
+    result = python(source, "--report", "--", "-m", "a b", before=RUN, check=False)
+    assert (result.returncode, result.stdout) == (7, "['--report', '--', '-m', 'a b'] __main__ False\n")
+    assert command("run", "-m", "json.tool", "--compact", input='{"a": 1}').stdout == '{"a":1}\n'
+
+
+def test_run_passes_signals(tmp_path):
+    (tmp_path / "wait.py").write_text("import time; print(flush=True); time.sleep(60)")
+    with subprocess.Popen([sys.executable, *RUN, tmp_path / "wait.py"], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.terminate()
+    assert process.returncode == -signal.SIGTERM
+
+
+def test_run_keeps_the_programs_own_sitecustomize(python, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("MARK = 5")
+    python("import sitecustomize; assert sitecustomize.MARK == 5", before=RUN, PYTHONPATH=str(tmp_path / "site"))
+
+
+@pytest.mark.parametrize("first", ["import fastlaunch; fastlaunch.prepare", "import triton.language", "import fastlaunch; fastlaunch.install()"])
+def test_run_installs_whatever_is_imported_first(python, first):
+    python(f"{first}\n{LAUNCH}\nassert work([5, 5]) == 1", before=RUN)
+
+
+def test_the_report_covers_forked_and_spawned_workers(python):
+    main = """
+if __name__ == "__main__":
+    import multiprocessing
+    work([32, 32, 32, 33])
+    for method, count in [("fork", 5), ("spawn", 10)]:
+        worker = multiprocessing.get_context(method).Process(target=work, args=([5] * count,))
+        worker.start()
+        worker.join()
+"""
+    report = python(LAUNCH + main, before=[*RUN, "--report"]).stderr
+    assert report.count("fastlaunch report") == 3 and "compiled again for n: divisible by 16, then not\n" in report
+    for line in ("4 launches, 50.0% fast", "5 launches, 80.0% fast", "10 launches, 90.0% fast"):
+        assert f"kernels.add: {line}" in report
+
+
+@pytest.mark.parametrize(("value", "active"), [("", False), ("1", True)])
+def test_the_vllm_plugin_needs_the_environment_variable(python, value, active):
+    source = f"""
+        import importlib.metadata, fastlaunch.testing
+        fastlaunch.testing.start()
+        importlib.metadata.entry_points(group="vllm.general_plugins")["fastlaunch"].load()()
+        assert fastlaunch.status().active == {active}
+    """
+    python(source, FASTLAUNCH=value)

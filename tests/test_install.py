@@ -1,0 +1,155 @@
+"""install(), uninstall() and status(), and when fastlaunch steps aside."""
+
+import importlib.util
+
+import pytest
+import triton
+from triton.backends.nvidia.driver import CudaDriver
+
+import fastlaunch
+
+from kernels import OUT, X, Y, add, copy_tile, descriptor, tuned
+from oracle import total
+
+START = "import sys, fastlaunch, fastlaunch.testing; driver = fastlaunch.testing.start(); from kernels import *\n"
+
+
+def test_install_and_uninstall_at_any_time(driver):
+    kernels = triton.jit(add), tuned(configs=[triton.Config({"BLOCK": 128})]), triton.jit(copy_tile)
+    saved = []
+
+    def launch_all():
+        before = total("fast")
+        for _ in range(20):  # often enough for the interpreter to specialize these lines
+            kernels[0][(1,)](X, Y, OUT, 5)
+            kernels[1][(1,)](X, Y, OUT, 5)
+            kernels[2][(1,)](descriptor(), descriptor())
+        saved.append(kernels[0][(1,)])
+        for launch in saved:
+            launch(X, Y, OUT, 5)
+        return total("fast") - before
+
+    assert launch_all() == 0
+    for _ in range(3):
+        fastlaunch.install()
+        fastlaunch.install()
+        assert launch_all() >= 57 and fastlaunch.status()
+        fastlaunch.uninstall()
+        fastlaunch.uninstall()
+        assert launch_all() == 0 and str(fastlaunch.status()) == "not active: uninstall() was called"
+        assert type(triton.runtime.driver.active) is CudaDriver and kernels[1].nargs is None
+    assert len(set(driver.take())) == 2 and driver.calls["cuModuleLoadData"] == 3
+
+
+def test_importing_and_installing_start_nothing(python):
+    python("""
+        import sys, fastlaunch
+        assert "triton" not in sys.modules and not fastlaunch.status()
+        import triton
+        torch_before = "torch" in sys.modules
+        fastlaunch.install()
+        assert ("torch" in sys.modules) == torch_before and "cuda.bindings" not in sys.modules
+        assert triton.runtime.driver._active is None and "libcuda.so" not in open("/proc/self/maps").read()
+    """)
+
+
+def test_no_compiler_and_no_torch_are_needed(python, tmp_path):
+    source = """
+hide_torch()
+fastlaunch.install()
+kernel = triton.autotune([triton.Config({"BLOCK": size}) for size in (64, 128)], ["n"])(triton.jit(add))
+for _ in range(2):
+    kernel[(1,)](X, Y, OUT, 5)
+    triton.jit(copy_tile)[(1,)](descriptor(), descriptor())
+assert fastlaunch.stats(kernel).fast > 0 and not fastlaunch.stats(kernel).left
+"""
+    python(START + source, CC="/bin/false", TRITON_CACHE_DIR=str(tmp_path / "cache"))
+    assert not list((tmp_path / "cache").rglob("*.so"))
+
+
+def test_the_environment_can_turn_it_off(driver, monkeypatch):
+    monkeypatch.setenv("FASTLAUNCH", "0")
+    fastlaunch.install()
+    triton.jit(add)[(1,)](X, Y, OUT, 5)
+    assert fastlaunch.status().reason == "FASTLAUNCH=0 is set" and fastlaunch.stats() == {} and driver.take()
+
+
+def test_an_untested_triton_is_left_alone_with_one_warning(python):
+    source = """
+triton.__version__ = "3.10.0"
+fastlaunch.install()
+fastlaunch.install()
+triton.jit(add)[(1,)](X, Y, OUT, 5)
+assert "Triton 3.10.0 is untested" in fastlaunch.status().reason and fastlaunch.stats() == {} and driver.take()
+"""
+    assert python(START + source, before=["-Walways"]).stderr.count("fastlaunch is off") == 1
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_the_interpreter_is_left_alone(python, torch, when):
+    python(f"""
+        import os, fastlaunch
+        os.environ["TRITON_INTERPRET"] = "{int(when == "before")}"
+        fastlaunch.install()
+        os.environ["TRITON_INTERPRET"] = "1"
+        import torch
+        from kernels import *
+        x, out = torch.arange(5.0), torch.zeros(5)
+        triton.heuristics({{"BLOCK": lambda args: 8}})(triton.jit(add))[(1,)](x, x, out, 5)
+        assert out.tolist() == [0, 2, 4, 6, 8] and "interpreter" in fastlaunch.status().reason
+        assert fastlaunch.stats() == {{}}
+    """)
+
+
+def test_amd_is_left_alone(python):
+    """AMD's backend is played by a driver that launches through the recording one."""
+    source = """
+import dataclasses
+from triton.backends import backends
+from triton.backends.nvidia.driver import CudaDriver
+
+class HIPDriver(CudaDriver):
+    is_active = staticmethod(lambda: True)
+
+CudaDriver.is_active = staticmethod(lambda: False)
+backends["amd"] = dataclasses.replace(backends["amd"], driver=HIPDriver)
+fastlaunch.install()
+kernel = tuned()
+for _ in range(2):
+    compiled = kernel[(1,)](X, Y, OUT, 5)
+compiled[(1, 1, 1)](X, Y, OUT, 5, 64)
+assert fastlaunch.status().reason == "another driver is active (HIPDriver)"
+counts = fastlaunch.stats(kernel)
+assert counts.left == {"another driver is active (HIPDriver)": 4} and counts.launches == 4 and len(driver.take()) == 5
+"""
+    python(START + source)
+
+
+def test_without_a_driver_tritons_error_is_raised(python):
+    reason = "no working CUDA driver" if fastlaunch.testing.has_gpu() else "no NVIDIA driver"
+    source = f"""
+        import pytest, fastlaunch
+        from kernels import *
+        fastlaunch.install()
+        with pytest.raises(RuntimeError, match="0 active drivers"):
+            triton.jit(add)[(1,)](X, Y, OUT, 5)
+        assert "{reason}" in fastlaunch.status().reason
+    """
+    python(source, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs torch")
+def test_inductor_keeps_our_driver(fast):
+    from torch._inductor.runtime import triton_helpers
+
+    ours = triton.runtime.driver.active
+    triton_helpers.set_driver_to_gpu()
+    assert triton.runtime.driver.active is ours
+
+
+def test_stats_name_a_kernel_through_its_wrappers(fast):
+    kernel = triton.heuristics({})(tuned())
+    kernel[(1,)](X, Y, OUT, 5)
+    assert fastlaunch.stats(kernel) == fastlaunch.stats("kernels.add") == fastlaunch.stats()["kernels.add"]
+    with pytest.raises(TypeError, match="expected a kernel"):
+        fastlaunch.stats(5)

@@ -1,0 +1,243 @@
+"""Prepared Triton kernels."""
+
+import gc
+import weakref
+
+import pytest
+import triton
+import triton.language as tl
+from triton import Config, knobs
+from triton.experimental import gluon
+
+import fastlaunch
+from fastlaunch.glue import versions
+from fastlaunch.testing import Buffer
+
+from kernels import OUT, X, Y, add, anything, copy_tile, copy_with_device_descriptor, descriptor, made_from, tuned
+from oracle import total
+
+
+def grid(meta):
+    return (triton.cdiv(meta["n"], meta["BLOCK"]),)
+
+
+def memory(size, address=0x40000):
+    return fastlaunch.pointer(address, "u8", shape=[size])
+
+
+def test_each_launch_gets_the_variant_that_triton_would_pick(driver):
+    kernel = triton.jit(add)
+    handle = fastlaunch.prepare(kernel, X, Y, OUT, 1024, BLOCK=64, num_warps=2)
+    assert driver.take() == [] and not kernel.device_caches and not fastlaunch.status()
+    calls = [(X, Y, OUT, 1024), (X, Y, OUT, 1), (X, Y, OUT, 33), (X, Y, OUT, 2**33), (Buffer(tl.float32, 4), Y, OUT, 16)]
+    for args in [*calls, (Buffer(tl.float16), Y, OUT, 16)] * 2:
+        assert handle[grid](*args) is None
+        kernel[grid](*args, BLOCK=64, num_warps=2)
+        ours, theirs = driver.take()
+        assert ours == theirs
+    assert total("fast") == 6
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_spellings(driver, installed):
+    if installed:
+        fastlaunch.install()
+    kernel = made_from("a, SIZE: tl.constexpr, b, c=7, FLAG: tl.constexpr = True")
+    kernel[(1,)](X, 64, 5)
+    handles = [fastlaunch.prepare(kernel, X, 64, 5), fastlaunch.prepare(kernel, X, b=5, SIZE=64, c=3)]
+    for handle in handles:
+        handle[(1,)](X, 5)
+        handle[(1,)](X, 5, 7)
+        handle[(1,)](b=5, c=7, a=X)
+        assert handle.signature == {"a": "*fp32", "b": "i32", "c": "i32"}
+    assert len(driver.launches) == 7 and len(set(driver.launches)) == 1
+
+
+@pytest.mark.skipif(not versions.HAS_STAR_PARAMETERS, reason="needs Triton 3.8")
+def test_a_star_parameter(driver):
+    kernel = made_from("first, *rest")
+    handle = fastlaunch.prepare(kernel, X, 5)
+    for args in [(X,), (X, 5), (X, Y, 0.5, 7)]:
+        handle[(1,)](*args)
+        kernel[(1,)](*args)
+        assert len(set(driver.take())) == 1
+
+
+def test_gluon_and_descriptors(driver):
+    for kernel, args in [(gluon.jit(anything), (X,)), (triton.jit(copy_tile), (descriptor(), descriptor(0x2000)))]:
+        fastlaunch.prepare(kernel, *args)[(1,)](*args)
+        kernel[(1,)](*args)
+        assert len(set(driver.take())) == 1
+
+
+def test_heuristics_run_on_every_launch(driver):
+    kernel = triton.heuristics({"BLOCK": lambda args: triton.next_power_of_2(args["n"])})(triton.jit(add))
+    handle = fastlaunch.prepare(kernel, X, Y, OUT, 50)
+    for n in (50, 500, 50):
+        handle[(1,)](X, Y, OUT, n)
+        assert handle.options["BLOCK"] == triton.next_power_of_2(n)
+        kernel[(1,)](X, Y, OUT, n)
+        assert len(set(driver.take())) == 1
+
+
+def test_with_a_grid_it_launches_only_to_tune(driver):
+    out = fastlaunch.pointer(0x8000, "fp32", shape=[1000])
+    kernel = tuned(best=1, reset_to_zero=["out"], restore_value=["out"])
+    handle = fastlaunch.prepare(kernel, X, Y, out, 1000, grid=grid)
+    assert [launch.grid[0] for launch in driver.take()] == [16, 4] and handle.options["num_warps"] == 8
+    assert (driver.calls["cuMemsetD8Async"], driver.calls["cuMemcpyAsync"]) == (3, 4)
+    handle[grid](X, Y, out, 1000)
+    assert len(driver.take()) == 1 and len(kernel.timed) == 2
+
+
+def test_without_a_grid_it_tunes_at_the_first_launch_of_each_key(driver):
+    kernel = tuned(best=1)
+    handle = fastlaunch.prepare(kernel, X, Y, OUT, 1000)
+    with pytest.raises(RuntimeError, match="add: not tuned yet"):
+        _ = handle.ptx
+    for n in (1000, 1000, 2000):
+        handle[grid](X, Y, OUT, n, stream=0x50)
+    assert [launch.stream for launch in driver.take()] == [0, 0, 0x50, 0x50, 0, 0, 0x50] and ".entry add" in handle.ptx
+
+
+def test_it_starts_neither_tritons_driver_nor_a_compiler(python, tmp_path):
+    source = """
+        import fastlaunch.testing
+        driver = fastlaunch.testing.start()
+        from kernels import *
+        hide_torch()
+        configs = [triton.Config({"BLOCK": size}) for size in (64, 128)]
+        kernel = triton.autotune(configs, ["n"], cache_results=True)(triton.jit(add))
+        with fastlaunch.prepare(kernel, X, Y, OUT, 5) as handle:
+            handle[(1,)](X, Y, OUT, 5)
+        kept = fastlaunch.prepare(kernel, X, Y, OUT, 5)
+        assert triton.runtime.driver._active is None and driver.calls["cuModuleUnload"] == 2
+    """
+    assert "Error" not in python(source, CC="/bin/false", TRITON_CACHE_DIR=str(tmp_path / "cache")).stderr
+
+
+def test_properties(driver):
+    handle = fastlaunch.prepare(triton.jit(add), X, Y, OUT, 5, BLOCK=64, num_warps=8)
+    compiled = triton.jit(add)[(1,)](X, Y, OUT, 5, BLOCK=64, num_warps=8)
+    assert (handle.ptx, handle.cubin) == (compiled.asm["ptx"], compiled.asm["cubin"])
+    assert (handle.registers, handle.spills, handle.shared_memory) == (compiled.n_regs, compiled.n_spills, 0)
+    assert (handle.blocks_per_multiprocessor, handle.occupancy, handle.workspace_size((9,))) == (8, 1.0, 0)
+    assert (handle.options["BLOCK"], handle.options["num_warps"]) == (64, 8)
+    assert repr(handle) == "<fastlaunch kernel add(x, y, out, n)>"
+
+
+def test_close(driver):
+    gc.collect()
+    before = len(driver.modules)
+    with fastlaunch.prepare(triton.jit(add), X, Y, OUT, 5) as handle:
+        saved = handle[(1,)]
+        saved(X, Y, OUT, 16)
+        assert len(driver.modules) == before + 2
+    assert len(driver.modules) == before and handle.closed
+    handle.close()
+    for use in (lambda: saved(X, Y, OUT, 5), lambda: handle.bind((1,), X, Y, OUT, 5), lambda: handle.cubin):
+        with pytest.raises(RuntimeError, match="add: the kernel has been closed"):
+            use()
+    assert len(driver.take()) == 1
+
+
+def test_workspace(driver):
+    handle = fastlaunch.prepare(triton.jit(copy_with_device_descriptor), X, OUT, 64)
+    size = handle.workspace_size((4, 2))
+    assert size == 8 * 256 == handle.workspace_size(lambda meta: (meta["rows"] // 8,))
+    handle[(4, 2)](X, OUT, 64, workspace=memory(size))
+    handle.bind((4, 2), X, OUT, 64, workspace=memory(size))()
+    assert [launch.integer(3) for launch in driver.take()] == [0x40000] * 2
+    for workspace, kind, words in [
+        (memory(size - 1), ValueError, "too small: it has 2047 bytes, and this grid needs 2048"),
+        (memory(size, 0x40010), ValueError, "aligned to 128"),
+        (fastlaunch.pointer(0x40000, "u8"), TypeError, "size is unknown"),
+        (5, TypeError, "expected an array"),
+        (None, RuntimeError, "no allocator"),
+    ]:
+        with pytest.raises(kind, match=words):
+            handle[(4, 2)](X, OUT, 64, workspace=workspace)
+    assert driver.take() == []
+
+
+def test_a_bound_launch_without_a_workspace_asks_the_allocator_each_time(driver):
+    scratch = iter([memory(256, 0x1000 * index) for index in range(1, 4)])
+    triton.set_allocator(lambda *_: next(scratch))
+    bound = fastlaunch.prepare(triton.jit(copy_with_device_descriptor), X, OUT, 64).bind((1,), X, OUT, 64)
+    bound()
+    bound()
+    triton.set_allocator(triton.runtime._allocation._NULL_ALLOCATOR)
+    assert [launch.integer(3) for launch in driver.take()] == [0x2000, 0x3000]
+
+
+def test_bind_packs_once_and_follows_the_current_stream(driver):
+    handle, asked = fastlaunch.prepare(triton.jit(add), X, Y, OUT, 5), []
+    bound = handle.bind(lambda meta: asked.append(None) or (3,), X, Y, OUT, n=7)
+    fixed = handle.bind((3,), X, Y, OUT, 7, stream=0x60)
+    assert driver.take() == [] and total("fast") == 0
+    for stream in (0, 0x50):
+        with driver.on_stream(stream):
+            bound()
+            handle[(3,)](X, Y, OUT, 7)
+            fixed()
+        ours, plain, pinned = driver.take()
+        assert ours == plain and (ours.stream, pinned.stream) == (stream, 0x60)
+    assert len(asked) == 1
+    with pytest.raises(TypeError, match="takes no arguments"):
+        bound(X)
+    handle.bind((0,), X, Y, OUT, 7)()
+    assert driver.take() == []
+
+
+def test_bind_keeps_its_tensors_and_refuses_one_that_has_moved(driver, torch):
+    tensor, buffer = torch.empty(8), Buffer(tl.float32)
+    handle = fastlaunch.prepare(triton.jit(anything), (tensor, buffer))
+    bound, kept = handle.bind((1,), (tensor, buffer)), weakref.ref(tensor)
+    del tensor
+    bound()
+    buffer.address += 16
+    with pytest.raises(RuntimeError, match="anything: an array has moved"):
+        bound()
+    buffer.address -= 16
+    kept().set_(torch.empty(8))
+    with pytest.raises(RuntimeError, match="anything: an array has moved"):
+        bound()
+    del bound
+    assert len(driver.take()) == 1 and kept() is None
+
+
+def test_launch_hooks_see_prepared_and_bound_launches(driver, monkeypatch):
+    handle, seen = fastlaunch.prepare(triton.jit(add), X, Y, OUT, 5), []
+    monkeypatch.setattr(knobs.runtime, "launch_enter_hook", lambda metadata: seen.append(metadata.get()["name"]))
+    bound = handle.bind((1,), X, Y, OUT, 5)
+    assert seen == []
+    handle[(1,)](X, Y, OUT, 5)
+    bound()
+    assert seen == ["add", "add"]
+
+
+def test_a_kernels_own_parameter_may_be_named_workspace(driver):
+    fastlaunch.prepare(made_from("workspace, n"), X, 5)[(1,)](workspace=Y, n=5, stream=0x50)
+    assert (driver.launches[0].integer(0), driver.launches[0].stream) == (Y.address, 0x50)
+
+
+@pytest.mark.parametrize(
+    ("use", "words"),
+    [
+        (lambda handle: handle[(1,)](X, Y, OUT), "add: missing a required argument: 'n'"),
+        (lambda handle: handle[(1,)](X, Y, OUT, 5, 64), "add: too many"),
+        (lambda handle: handle[(1,)](X, Y, OUT, 5, BLOCK=64), "add: .*'BLOCK'"),
+        (lambda handle: handle[(1,)](X, "y", OUT, 5), "add: argument 'y'"),
+        (lambda handle: handle[(1,)](X, Y, OUT, 5, stream="default"), "add: argument 'stream'"),
+        (lambda handle: handle[1](X, Y, OUT, 5), "add: grid"),
+        (lambda handle: fastlaunch.prepare(add, X, Y, OUT, 5), "expected a @triton.jit"),
+        (lambda handle: fastlaunch.prepare(triton.jit(add), X, Y), "add: missing a required argument: 'out'"),
+        (lambda handle: fastlaunch.prepare(tuned(configs=[Config({})]), X, Y, OUT, "5"), "add: argument 'n'"),
+    ],
+)
+def test_bad_input(driver, use, words):
+    handle = fastlaunch.prepare(triton.jit(add), X, Y, OUT, 5)
+    with pytest.raises(TypeError, match=words):
+        use(handle)
+    handle[(1,)](X, Y, OUT, 5)
+    assert len(driver.take()) == 1
