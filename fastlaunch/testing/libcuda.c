@@ -69,9 +69,9 @@ int cuPointerGetAttribute(word *out, word attribute, word address) {
 
 int cuDriverGetVersion(int *out) {
     static int version;
-    if (!recording_quiet || !version) ASK("cuDriverGetVersion", (word)&version);
+    int status = recording_quiet && version ? SUCCESS : ASK("cuDriverGetVersion", (word)&version);
     *out = version;
-    return SUCCESS;
+    return status;
 }
 
 int cuTensorMapEncodeTiled(word map, word a, word b, word c, word d, word e, word f, word g, word h, word i, word j,
