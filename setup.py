@@ -1,23 +1,20 @@
 """Builds the Cython core and the recording driver. Neither needs a CUDA toolkit."""
 
 import os
-from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 TRACE = os.environ.get("FASTLAUNCH_TRACE") == "1"  # line coverage of the Cython code
 
-core = [
-    Extension(
-        f"fastlaunch.{source.stem}",
-        [str(source)],
-        define_macros=[("CYTHON_TRACE_NOGIL", "1"), ("CYTHON_USE_SYS_MONITORING", "0")] if TRACE else [],
-        # Calls into the interpreter are much of a launch: -fno-plt takes a jump out of each.
-        extra_compile_args=["-O2", "-g1", "-fno-plt"],
-    )
-    for source in sorted(Path("fastlaunch").glob("*.pyx"))
-]
+core = Extension(
+    "fastlaunch._core",
+    ["fastlaunch/_core.pyx"],
+    define_macros=[("CYTHON_TRACE_NOGIL", "1"), ("CYTHON_USE_SYS_MONITORING", "0")] if TRACE else [],
+    # Only what is declared inline is inlined, which keeps rare cases out of the warm path's cache lines.
+    extra_compile_args=["-O2", "-g1", "-fno-plt", "-fno-inline-functions", "-fno-inline-functions-called-once",
+                        "-finline-limit=5000"],
+)
 recording_driver = Extension(
     "fastlaunch.testing._libcuda",
     ["fastlaunch/testing/libcuda.c"],
@@ -31,6 +28,6 @@ directives = {
 }
 
 setup(
-    ext_modules=[*cythonize(core, build_dir="build", compiler_directives=directives), recording_driver],
+    ext_modules=[*cythonize([core], build_dir="build", compiler_directives=directives), recording_driver],
     options={"build_ext": {"parallel": os.cpu_count()}},
 )

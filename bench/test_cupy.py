@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fastlaunch
-from fastlaunch import _launch
+from fastlaunch import _core
 from fastlaunch.bench import cases
 from fastlaunch.bench.race import Contender, Race, loop, run_source
 
@@ -19,9 +19,9 @@ def test_cupy_arguments(case, gpu, run_race):
     run_source(f"{case.source}\nhandle = fastlaunch.prepare(kernel, {case.example})", scope)
     ours = loop(f"handle[(1,)]({case.arguments})", scope)
     caught = []
-    _launch.intercept(caught.append)
+    _core.intercept(caught.append)
     ours(1)
-    _launch.intercept(None)
+    _core.intercept(None)
 
     # The same cubin, with its ints converted beforehand and its two scratch pointers spelled out.
     cubin = next(path for name, path in caught[0].owner.metadata_group.items() if name.endswith(".cubin"))

@@ -3,7 +3,7 @@
 import pytest
 
 import fastlaunch
-from fastlaunch import _current, _launch
+from fastlaunch import _core
 from fastlaunch.bench.race import Contender, Race, loop, run_source
 
 SOURCE = """
@@ -64,11 +64,11 @@ def test_chain(kernels, clock, stage, run_race):
 
     fastlaunch.install()
     caught = []
-    _launch.intercept(caught.append)
+    _core.intercept(caught.append)
     steps["drop-in"](*pool[0])
-    _launch.intercept(None)
+    _core.intercept(None)
     if clock == "host":
-        floor = Contender(lambda calls: caught[0].launch(_current.get_stream(), calls * kernels))
+        floor = Contender(lambda calls: caught[0].launch(_core.get_stream(), calls * kernels))
         contenders = {"floor": floor, **contenders}
     target = 0.15 if (kernels, clock) == (32, "host") else None
     run_race(Race(stage, contenders, calls=max(200 // kernels, 2)), f"{kernels} kernels, {clock} time", target)

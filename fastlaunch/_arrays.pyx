@@ -1,11 +1,10 @@
-"""Read other libraries' arrays and streams. An array becomes a Pointer, which the rest of the core understands."""
+# Read other libraries' arrays and streams. An array becomes a Pointer, which the rest of the core understands.
 
-from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+# What the arrays of one call say about streams.
+cdef struct Streams:
+    bint follows_torch  # an array goes by Triton's current stream
+    PyObject* home  # of the first array that has one, or NULL; borrowed from the array
 
-from fastlaunch._cpython cimport Py_None
-from fastlaunch._key cimport check_depth
-from fastlaunch._read cimport Kind, Pointer, dtype_element, read_unsigned, type_info
 
 cdef struct DLTensor:
     uint64_t data
@@ -26,7 +25,7 @@ cdef struct DLManagedTensorVersioned:
 cdef object read_by_protocol, get_cupy_stream = None
 
 
-def configure(read):
+def configure_arrays(read):
     """`read(value)` gives a Pointer, or None if the value is no array."""
     global read_by_protocol
     read_by_protocol = read
@@ -34,20 +33,16 @@ def configure(read):
 
 def as_argument(value):
     """The value, with a Pointer in place of each array that Triton would not take."""
-    cdef Survey survey = Survey(False, NULL)
-    return adopt(value, &survey, 0)
+    cdef Streams streams = Streams(False, NULL)
+    return adopt(value, &streams, 0)
 
 
-cdef object adopt(value, Survey* survey, int depth):
+cdef object adopt(value, Streams* streams, int depth):
     cdef uint32_t kind = type_info(<PyObject*>value).kind
     if kind == Kind.TUPLE:
-        check_depth(depth)
-        parts = [adopt(part, survey, depth + 1) for part in value]
-        if all([new is old for new, old in zip(parts, value)]):
-            return value
-        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+        return adopt_tuple(value, streams, depth)
     if Kind.DESCRIPTOR <= kind <= Kind.IM2COL_DESCRIPTOR:
-        adopt(value.base, survey, depth + 1)  # a descriptor is made from a tensor or a Pointer: nothing to replace
+        adopt(value.base, streams, depth + 1)  # a descriptor is made from a tensor or a Pointer: nothing to replace
         return value
     if kind == Kind.CUPY:
         value = read_cupy(value)
@@ -57,10 +52,25 @@ cdef object adopt(value, Survey* survey, int depth):
         elif (pointer := read_by_protocol(value)) is not None:
             value = pointer
     if kind == Kind.TENSOR:
-        survey.follows_torch = True
-    elif survey.home == NULL and type(value) is Pointer and (<Pointer>value).home is not None:
-        survey.home = <PyObject*>(<Pointer>value).home
+        streams.follows_torch = True
+    elif streams.home == NULL and type(value) is Pointer and (<Pointer>value).home is not None:
+        streams.home = <PyObject*>(<Pointer>value).home
     return value
+
+
+cdef object adopt_tuple(value, Streams* streams, int depth):
+    cdef list parts = None
+    cdef Py_ssize_t i
+    cdef PyObject* part
+    check_depth(depth)
+    for i in range(Py_SIZE(<PyObject*>value)):
+        part = tuple_items(<PyObject*>value)[i]
+        if not is_scalar(part) and (adopted := adopt(<object>part, streams, depth + 1)) is not <object>part:
+            parts = parts or list(value)
+            parts[i] = adopted
+    if parts is None:
+        return value
+    return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
 
 
 def _cupy_stream():

@@ -1,50 +1,31 @@
-"""Bind arguments to parameters, by a plan made once per call shape: the argument count and the keyword names."""
-
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
-
-from fastlaunch._call cimport as_tuple
-from fastlaunch._frame cimport hold
+# Bind arguments to parameters, by a plan made once per call shape: the argument count and the keyword names.
 
 cdef enum:
+    MAX_ARGUMENTS = 32764  # the driver's limit in bytes, so more can never be launched
     MAX_SHAPES = 256
 
 
-cdef class Shape:
-    """The base of anything that is planned per call shape."""
+cdef class Plan:
+    """Where each of a list of values comes from.
 
-    cdef int take(self, Call* call, basis, list shapes) except -1:
-        """Become the plan for calls like this one."""
-        self.positional = call.positional
-        self.names = as_tuple(call.names, call.keywords)
-        self.has_grid = call.grid != NULL
-        self.basis = basis
-        shapes.append(self)
-        del shapes[:-MAX_SHAPES]
-        return 0
-
-
-cdef PyObject* find_by_equality(list shapes, Call* call, PyObject* basis) except? NULL:
-    cdef tuple names = as_tuple(call.names, call.keywords)
-    cdef Shape shape
-    for shape in shapes:
-        if may_match(shape, call, basis) and shape.names == names:
-            return <PyObject*>shape
-    return NULL
-
-
-cdef class Plan(Shape):
-    """Where each value comes from.
-
-    A source is an index into the call's values, a `slice` of its positional arguments, or a one-element tuple
-    that holds a fixed value.
+    A source is an index into the call's values, a `slice` of its positional arguments, or a one-element tuple that
+    holds a fixed value.
     """
+
+    cdef Py_ssize_t positional
+    cdef tuple names
+    cdef bint has_grid
+    cdef object basis  # what else the plan was made from; compared by identity
+
+    cdef Py_ssize_t count, in_place  # the first `in_place` values are the call's own first
+    cdef Py_ssize_t* sources  # per value: an index into the call's values, or ~index into `defaults`
+    cdef tuple defaults
+    cdef Py_ssize_t star  # the value that collects the surplus positional arguments, or -1
 
     def __init__(self, list sources not None):
         cdef list defaults = []
         self.count, self.star = len(sources), -1
-        self.sources = <Py_ssize_t*>PyMem_Malloc(self.count * sizeof(Py_ssize_t))
-        if self.sources == NULL:
-            raise MemoryError
+        self.sources = <Py_ssize_t*>allocate(self.count * sizeof(Py_ssize_t))
         for index, source in enumerate(sources):
             if isinstance(source, slice):
                 self.star = index
@@ -53,20 +34,70 @@ cdef class Plan(Shape):
                 defaults += source
                 source = ~(len(defaults) - 1)
             self.sources[index] = source
+            self.in_place += source == index == self.in_place
         self.defaults = tuple(defaults)
 
     def __dealloc__(self):
-        PyMem_Free(self.sources)
+        PyMem_RawFree(self.sources)
 
-    cdef int bind(self, Frame* frame, Call* call, PyObject** bound) except -1:
-        """Fill `bound` with references borrowed from the call, the plan and the frame."""
-        cdef PyObject** defaults = items(self.defaults)
-        cdef PyObject** values = call.values
-        cdef Py_ssize_t* sources = self.sources
-        cdef Py_ssize_t i, start
-        for i in range(self.count):
-            bound[i] = values[sources[i]] if sources[i] >= 0 else defaults[~sources[i]]
-        if self.star >= 0:
-            start = <object>bound[self.star]
-            bound[self.star] = hold(frame, as_tuple(values + start, call.positional - start))
+    cdef int serve(self, Call* call, basis, list plans) except -1:
+        """Become the plan for calls like this one."""
+        self.positional, self.names, self.has_grid = call.positional, names_of(call), call.grid != NULL
+        self.basis = basis
+        plans.append(self)
+        del plans[:-MAX_SHAPES]
         return 0
+
+
+cdef inline int bind(Plan plan, Frame* frame, Call* call, PyObject** bound) except -1:
+    """Fill `bound` with references borrowed from the call, the plan and the frame."""
+    cdef PyObject** defaults = tuple_items(<PyObject*>plan.defaults)
+    cdef PyObject** values = call.values
+    cdef Py_ssize_t* sources = plan.sources
+    cdef Py_ssize_t i, start
+    cdef Py_ssize_t copied = plan.in_place if plan.in_place > 4 else 0
+    if copied:
+        memcpy(bound, values, copied * sizeof(PyObject*))
+    for i in range(copied, plan.count):
+        bound[i] = values[sources[i]] if sources[i] >= 0 else defaults[~sources[i]]
+    if unlikely(plan.star >= 0):
+        start = <object>bound[plan.star]
+        bound[plan.star] = keep(frame, as_tuple(values + start, call.positional - start))
+    return 0
+
+
+cdef inline bint same_items(PyObject* expected, PyObject** given, Py_ssize_t count) noexcept:
+    """`expected` is a tuple."""
+    cdef Py_ssize_t i
+    if Py_SIZE(expected) != count:
+        return False
+    if count > 4:
+        return memcmp(tuple_items(expected), given, count * sizeof(PyObject*)) == 0
+    for i in range(count):
+        if tuple_items(expected)[i] != given[i]:
+            return False
+    return True
+
+
+cdef inline bint may_serve(PyObject* plan, Call* call, PyObject* basis) noexcept:
+    return ((<Plan>plan).positional == call.positional and <PyObject*>(<Plan>plan).basis == basis
+            and (<Plan>plan).has_grid == (call.grid != NULL))
+
+
+cdef inline PyObject* find_plan(PyObject* plans, Call* call, PyObject* basis) noexcept:
+    """The plan in the list for calls spelled like this one, or NULL. Names are nearly always interned."""
+    cdef PyObject* plan
+    cdef Py_ssize_t i
+    for i in range(Py_SIZE(plans)):
+        plan = items(plans)[i]
+        if likely(may_serve(plan, call, basis) and same_items(<PyObject*>(<Plan>plan).names, call.names, call.keywords)):
+            return plan
+    return NULL
+
+
+cdef Plan find_equal_plan(list plans, Call* call, basis):
+    """For names that were built at run time. None if there is no plan."""
+    cdef tuple names = names_of(call)
+    for plan in plans:
+        if may_serve(<PyObject*>plan, call, <PyObject*>basis) and (<Plan>plan).names == names:
+            return plan

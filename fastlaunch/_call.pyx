@@ -1,21 +1,39 @@
-"""Calls that pass from layer to layer without a tuple or a dict being built."""
+# Calls that pass from layer to layer without a tuple or a dict being built.
 
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.tuple cimport PyTuple_New
-from libc.string cimport memcpy
+# The arguments of one call. All are borrowed from the caller.
+cdef struct Call:
+    PyObject** values  # positional, then keyword
+    Py_ssize_t positional
+    PyObject** names
+    Py_ssize_t keywords
+    PyObject* grid  # if not NULL, stands for the leading keywords `grid=grid, warmup=False`
+    bint merged  # keywords were joined from two sources, so a name may be there twice
 
-from fastlaunch import errors
 
-from fastlaunch._cpython cimport (Py_False, Py_TPFLAGS_HAVE_VECTORCALL, Py_TYPE, PyDict_SetItem, PyObject_Vectorcall,
-                                  PyVectorcall_Call, Type, incref)
+cdef inline void describe(Call* call, PyObject** args, size_t nargsf, PyObject* kwnames) noexcept:
+    call.values = args
+    call.positional = PyVectorcall_NARGS(nargsf)
+    call.names = tuple_items(kwnames) if kwnames != NULL else NULL
+    call.keywords = Py_SIZE(kwnames) if kwnames != NULL else 0
+    call.grid = NULL
+    call.merged = False
 
 
+cdef inline Call call_of(tuple values, tuple names) noexcept:
+    return Call(tuple_items(<PyObject*>values), Py_SIZE(<PyObject*>values) - Py_SIZE(<PyObject*>names),
+                tuple_items(<PyObject*>names), Py_SIZE(<PyObject*>names), NULL, False)
+
+
+@cython.freelist(8)
 cdef class Callable:
     """An object whose calls reach `call` by vectorcall, which Cython's `__call__` cannot do."""
 
+    cdef vectorcallfunc vectorcall
+    cdef object subject, grid  # here so that the results of subscripts have this size, and come from the freelist
+
     def __cinit__(self):
         cdef Type* cls = Py_TYPE(<PyObject*>self)
-        self.vectorcall = <vectorcallfunc>enter
+        self.vectorcall = <vectorcallfunc>enter_callable
         cls.tp_vectorcall_offset = <char*>&self.vectorcall - <char*><PyObject*>self
         cls.tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL
 
@@ -26,7 +44,7 @@ cdef class Callable:
         raise TypeError(f"{type(self).__name__} is not callable")
 
 
-cdef object enter(Callable target, PyObject** args, size_t nargsf, PyObject* kwnames):
+cdef object enter_callable(Callable target, PyObject** args, size_t nargsf, PyObject* kwnames):
     cdef Call call
     describe(&call, args, nargsf, kwnames)
     return target.call(&call)
@@ -37,8 +55,16 @@ cdef tuple as_tuple(PyObject** values, Py_ssize_t count):
     cdef Py_ssize_t i
     for i in range(count):
         incref(values[i])
-        items(result)[i] = values[i]
+        tuple_items(<PyObject*>result)[i] = values[i]
     return result
+
+
+cdef tuple positional_of(Call* call):
+    return as_tuple(call.values, call.positional)
+
+
+cdef tuple names_of(Call* call):
+    return as_tuple(call.names, call.keywords)
 
 
 cdef dict keywords_of(Call* call):
@@ -60,24 +86,20 @@ cdef inline bint may_repeat(Call* call) noexcept:
 
 cdef object forward(function, PyObject* first, Call* call):
     """Make the call on any Python callable, with `first` (unless NULL) as an extra first argument."""
-    cdef tuple names = as_tuple(call.names, call.keywords)
-    if call.grid != NULL:
-        names = ("grid", "warmup") + names
+    cdef tuple names = ("grid", "warmup") + names_of(call) if call.grid != NULL else names_of(call)
     if may_repeat(call):
         errors.refuse_repeats(getattr(function, "__name__", "run"), names)
-    cdef Py_ssize_t positional = call.positional + (first != NULL)
-    cdef PyObject** args = <PyObject**>PyMem_Malloc((positional + call.keywords + 2) * sizeof(PyObject*))
-    if args == NULL:
-        raise MemoryError
-    cdef PyObject** keywords = args + positional
+    cdef Frame* frame = take_frame()
+    cdef Words* args = &frame.key
     try:
-        args[0] = first
-        memcpy(keywords - call.positional, call.values, call.positional * sizeof(PyObject*))
+        if first != NULL:
+            put_word(args, <size_t>first)
+        put_bytes(args, call.values, 8 * call.positional)
         if call.grid != NULL:
-            keywords[0] = call.grid
-            keywords[1] = Py_False
-            keywords += 2
-        memcpy(keywords, call.values + call.positional, call.keywords * sizeof(PyObject*))
-        return PyObject_Vectorcall(function, args, positional, <PyObject*>names if names else NULL)
+            put_word(args, <size_t>call.grid)
+            put_word(args, <size_t>Py_False)
+        put_bytes(args, call.values + call.positional, 8 * call.keywords)
+        return PyObject_Vectorcall(function, <PyObject**>args.data, call.positional + (first != NULL),
+                                   <PyObject*>names if names else NULL)
     finally:
-        PyMem_Free(args)
+        give_back(frame)

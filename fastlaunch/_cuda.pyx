@@ -1,5 +1,62 @@
-"""The driver functions that the warm path calls through pointers. Everything cold is in `fastlaunch.gpu`."""
+# The few CUDA driver structs and functions on the warm path. Everything cold is in `fastlaunch.gpu`.
 
+cdef enum:
+    CUDA_ERROR_INVALID_VALUE = 1
+    CU_POINTER_ATTRIBUTE_DEVICE_POINTER = 3
+    CU_EVENT_DISABLE_TIMING = 2
+    CU_TENSOR_MAP_INTERLEAVE_NONE = 0
+    CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2
+    CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 = 11
+    CU_STREAM_LEGACY = 1
+    TENSOR_MAP_BYTES = 128  # also its alignment
+
+
+cdef struct LaunchAttribute:
+    uint32_t id
+    uint32_t padding
+    uint32_t value[16]
+
+
+cdef struct LaunchConfig:
+    uint32_t grid[3]
+    uint32_t block[3]
+    uint32_t shared
+    void* stream
+    LaunchAttribute* attributes
+    uint32_t attribute_count
+
+
+cdef struct KernelNodeParams:
+    void* function
+    uint32_t grid[3]
+    uint32_t block[3]
+    uint32_t shared
+    void** params
+    void** extra
+    void* kernel
+    void* context
+
+
+cdef struct Driver:
+    int (*cuLaunchKernelEx)(const LaunchConfig*, void*, void**, void**) noexcept nogil
+    int (*cuCtxGetCurrent)(void**) noexcept nogil
+    int (*cuCtxGetDevice)(int*) noexcept nogil
+    int (*cuPointerGetAttribute)(void*, int, uint64_t) noexcept nogil
+    int (*cuTensorMapEncodeTiled)(void*, int, uint32_t, uint64_t, const uint64_t*, const uint64_t*, const uint32_t*,
+                                  const uint32_t*, int, int, int, int) noexcept nogil
+    int (*cuTensorMapEncodeIm2col)(void*, int, uint32_t, uint64_t, const uint64_t*, const uint64_t*, const int*,
+                                   const int*, uint32_t, uint32_t, const uint32_t*, int, int, int, int) noexcept nogil
+    int (*cuEventCreate)(void**, unsigned int) noexcept nogil
+    int (*cuEventRecord)(void*, void*) noexcept nogil
+    int (*cuEventDestroy)(void*) noexcept nogil
+    int (*cuStreamWaitEvent)(void*, void*, unsigned int) noexcept nogil
+    int (*cuStreamSynchronize)(void*) noexcept nogil
+    int (*cuStreamIsCapturing)(void*, int*) noexcept nogil
+    int (*cuGraphExecKernelNodeSetParams)(void*, void*, const KernelNodeParams*) noexcept nogil
+    int (*cuGraphLaunch)(void*, void*) noexcept nogil
+
+
+cdef Driver cu
 cdef object make_error, use_device
 
 
@@ -19,9 +76,17 @@ cdef int fail(int status, what) except -1:
     raise make_error(status, what)
 
 
-cdef int activate(int device) except -1:
-    use_device(device)
-    return 0
+cdef inline int check(int status, what) except -1:
+    return fail(status, what) if unlikely(status != 0) else 0
+
+
+cdef int ensure_context(int device) except -1:
+    """Give a thread that has made no CUDA call yet the primary context of `device`. Return 1 if it had none."""
+    cdef void* context = NULL
+    check(cu.cuCtxGetCurrent(&context), "cuCtxGetCurrent")
+    if context == NULL:
+        use_device(device)
+    return context == NULL
 
 
 cdef int order(void* first, void* then) except -1:
@@ -38,10 +103,10 @@ cdef int order(void* first, void* then) except -1:
     return check(status, "ordering two streams")
 
 
-def layout():
+def cuda_layout():
     """Sizes, offsets and constants as declared here, by the C expression that gives each with cuda.h."""
     cdef LaunchConfig config
-    cdef LaunchAttribute attribute
+    cdef LaunchAttribute entry
     cdef KernelNodeParams node
     return {
         "sizeof(CUlaunchConfig)": sizeof(config),
@@ -50,8 +115,8 @@ def layout():
         "offsetof(CUlaunchConfig, hStream)": <char*>&config.stream - <char*>&config,
         "offsetof(CUlaunchConfig, attrs)": <char*>&config.attributes - <char*>&config,
         "offsetof(CUlaunchConfig, numAttrs)": <char*>&config.attribute_count - <char*>&config,
-        "sizeof(CUlaunchAttribute)": sizeof(attribute),
-        "offsetof(CUlaunchAttribute, value)": <char*>attribute.value - <char*>&attribute,
+        "sizeof(CUlaunchAttribute)": sizeof(entry),
+        "offsetof(CUlaunchAttribute, value)": <char*>entry.value - <char*>&entry,
         "sizeof(CUDA_KERNEL_NODE_PARAMS)": sizeof(node),
         "offsetof(CUDA_KERNEL_NODE_PARAMS, gridDimX)": <char*>node.grid - <char*>&node,
         "offsetof(CUDA_KERNEL_NODE_PARAMS, sharedMemBytes)": <char*>&node.shared - <char*>&node,

@@ -1,83 +1,68 @@
-"""The calling thread's device and stream: torch's once it is imported, else the CUDA context's and stream 0."""
+# The calling thread's device and stream: torch's once it is imported, else the CUDA context's and stream 0.
 
-import os
-import sys
-
-from fastlaunch import torch_abi
-
-from fastlaunch._cpython cimport Memo, PyObject, item
-from fastlaunch._cuda cimport check, cu, ensure_context
-
-ctypedef int (*DeviceGetter)(signed char*) noexcept
 ctypedef int (*StreamGetter)(int, void**) noexcept
 
-cdef DeviceGetter native_device = NULL
 cdef StreamGetter native_stream = NULL
 cdef object python_device = None, python_stream = None, stream_scope = None
-cdef bint decided = False
-cdef Memo torch_memo
+cdef bint framework_is_known = False
 cdef object modules = sys.modules
 
 
-def follow(device, stream, switch_stream, size_t device_address, size_t stream_address):
+def follow(device, stream, switch_stream, size_t stream_address):
     """Take the device and the stream from a framework.
 
-    The addresses, 0 if there are none, are C functions that give the same answers as the two getters. When one
-    reports a failure its getter is asked, and raises the framework's own error.
+    The address, 0 if there is none, is a C function that gives the same answers as `stream`. When it reports a
+    failure `stream` is asked, and raises the framework's own error.
     """
-    global python_device, python_stream, stream_scope, native_device, native_stream, decided
+    global python_device, python_stream, stream_scope, native_stream, framework_is_known
     python_device, python_stream, stream_scope = device, stream, switch_stream
-    native_device = <DeviceGetter>device_address
     native_stream = <StreamGetter>stream_address
-    decided = True
-
-
-def _forget_native_getters():
-    # Only torch's Python getter knows to refuse a forked child.
-    global native_device, native_stream
-    native_device = NULL
-    native_stream = NULL
-
-
-os.register_at_fork(after_in_child=_forget_native_getters)
+    framework_is_known = True
 
 
 cdef int look_for_torch() except -1:
-    if not decided and item(&torch_memo, <PyObject*>modules, "torch") != NULL:
+    if not framework_is_known and "torch" in <dict>modules:
         getters = torch_abi.current_getters()
         if getters is not None:
             follow(*getters)
     return 0
 
 
-cdef int current_device() except -1:
-    cdef signed char index
+cdef inline int current_device() except -1:
+    """The thread has a context afterwards. Setting a device sets its context, and that is five times as quick to ask."""
     cdef int device
-    if native_device != NULL and native_device(&index) == 0:
-        return index
+    return device if likely(cu.cuCtxGetDevice(&device) == 0) else device_of_new_thread()
+
+
+cdef int device_of_new_thread() except -1:
     look_for_torch()
-    if python_device is not None:
-        return python_device()
-    if cu.cuCtxGetDevice(&device) != 0:
-        ensure_context(0)
-        check(cu.cuCtxGetDevice(&device), "cuCtxGetDevice")
+    cdef int device = python_device() if python_device is not None else 0  # torch refuses a forked child here
+    ensure_context(device)
+    check(cu.cuCtxGetDevice(&device), "cuCtxGetDevice")
     return device
 
 
-cdef void* current_stream(int device) except? NULL:
-    cdef void* stream = NULL
-    if native_stream != NULL and native_stream(device, &stream) == 0:
-        return stream
+cdef inline int current_stream(int device, void** stream) except -1:
+    if likely(native_stream != NULL and native_stream(device, stream) == 0):
+        return 0
+    return ask_for_stream(device, stream)
+
+
+cdef int ask_for_stream(int device, void** stream) except -1:
     look_for_torch()
-    return <void*><size_t>python_stream(device) if python_stream is not None else NULL
+    stream[0] = <void*><size_t>python_stream(device) if python_stream is not None else NULL
+    return 0
 
 
 def get_device():
-    return current_device()
+    look_for_torch()
+    return python_device() if python_device is not None else current_device()
 
 
 def get_stream(device=None):
-    return <size_t>current_stream(current_device() if device is None else device)
+    cdef void* stream
+    current_stream(get_device() if device is None else device, &stream)
+    return <size_t>stream
 
 
 def on_stream(stream):

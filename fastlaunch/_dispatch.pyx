@@ -1,249 +1,302 @@
-"""`JITFunction.run`: bind, read, look up and launch. Python is called only on a miss."""
-
-cimport cython
-from cpython.dict cimport PyDict_Copy
-from libc.stdint cimport uint8_t, uint64_t
-
-from fastlaunch import errors
-
-from fastlaunch._bind cimport find_shape
-from fastlaunch._call cimport as_tuple, forward, keywords_of
-from fastlaunch._cpython cimport (Py_False, Py_SIZE, Py_TYPE, PyDict_GetItem, PyDict_SetItem, PyList_Type, PyTuple_Type,
-                                  alloca, attribute, dict_version, instance_dict, item, items)
-from fastlaunch._frame cimport give_back, hold, take_frame
-from fastlaunch._key cimport key_arguments, key_constant
-from fastlaunch._knobs cimport active_driver, call_stages_hook, key_knobs, read_place
-from fastlaunch._launch cimport Placed
-from fastlaunch._launcher cimport Launcher, has_own_run
-
-cdef object dispatcher_type, stock_run
-
-
-def configure(dispatcher_class, run):
-    global dispatcher_type, stock_run
-    dispatcher_type, stock_run = dispatcher_class, run
-
+# `JITFunction.run`: bind, read, look up and launch. Python is called only on a miss.
 
 @cython.final
 cdef class KernelPlan(Plan):
-    def __init__(self, list sources not None, tuple parameter_names not None, bytes modes not None):
+    """Its values are the parameters, then the options, then `grid` and `warmup` if they came as keywords."""
+
+    cdef Py_ssize_t parameters, keyed
+    cdef bytes modes
+    cdef const uint8_t* mode_bytes
+    cdef Table table
+    cdef tuple labels
+    cdef dict spellings
+    cdef Blank blank  # for a grid callable
+
+    def __init__(self, list sources not None, tuple labels not None, Py_ssize_t parameters, bytes modes not None):
+        """`labels` are the names of the parameters and the options, then the kernel's."""
         Plan.__init__(self, sources)
-        self.parameter_names, self.blank = parameter_names, dict.fromkeys(parameter_names)
-        self.parameters, self.keyed, self.modes = len(parameter_names), len(modes), modes
+        self.labels, self.parameters, self.keyed, self.modes = labels, parameters, len(modes), modes
+        self.mode_bytes = <const uint8_t*><char*>modes
         self.spellings, self.table = {}, Table()
 
 
 @cython.final
 cdef class Variant(Entry):
-    pass
+    """The way to a kernel in Triton's cache. It does not own the kernel, which is freed when Triton drops it."""
+
+    cdef uint64_t epoch  # of the last survey, which gave the next three
+    cdef PyObject* compiled
+    cdef PyObject* used_globals  # NULL if there are none
+    cdef Target target  # None if the launcher is not ours
+    cdef object triton_key, launcher
+    cdef Memo kernel_memo, run_memo
 
 
-cdef Dispatcher dispatcher_of(kernel, PyObject* attributes):
-    """It lives in the kernel's instance dict, and so dies with it. A copy of the kernel gets its own."""
-    cdef PyObject* found = PyDict_GetItem(attributes, "_fastlaunch")
-    if found != NULL and <PyObject*>Py_TYPE(found) == <PyObject*>dispatcher_type:
-        if (<Dispatcher>found).kernel is kernel:
-            return <Dispatcher>found
-    dispatcher = (<dict>attributes)["_fastlaunch"] = dispatcher_type(kernel)
-    return dispatcher
+cdef struct KernelMemos:
+    Memo hooks, debug, caches, device, used
 
 
-cdef class Dispatcher:
+cdef class Dispatcher(Layer):
     """The warm half of one kernel's dispatch. A subclass supplies the cold half.
 
     A `prepared` one launches whatever driver is active. With a `refusal`, every launch is left to Triton.
     """
 
-    def __init__(self, kernel, Counters counters not None, bint prepared=False, refusal=None):
-        self.kernel, self.counters, self.prepared, self.refusal = kernel, counters, prepared, refusal
-        self.plans, self.globals = [], Globals()
+    cdef Py_ssize_t* pre_run_calls
+    cdef uint64_t settings  # stands for the kernel's `debug`
+    cdef uint64_t binder_epoch
+    cdef PyObject* binder  # for `device`; only compared
+    cdef int device
+    cdef bint prepared
+    cdef readonly object refusal
+    cdef readonly Counters counters
+    cdef object pre_run_hooks, debug
+    cdef Globals globals
+    cdef KernelMemos memos
 
-    def __reduce__(self):
-        return type(None), ()  # a pickled or deep-copied kernel starts cold
+    def __init__(self, kernel, Counters counters not None, bint prepared=False, refusal=None):
+        Layer.__init__(self, kernel)
+        self.counters, self.prepared, self.refusal = counters, prepared, refusal
+        self.globals, self.debug = Globals(), object()
 
     def run(self, *args, **kwargs):
         values, names = args + tuple(kwargs.values()), tuple(kwargs)
-        cdef Call call = Call(items(values), len(args), items(names), len(names), NULL, False)
-        return self.dispatch(&call, instance_dict(<PyObject*>self.kernel))
+        cdef Call call = call_of(values, names)
+        refresh_layer(self)
+        return self.call(&call)
 
-    cdef object dispatch(self, Call* call, PyObject* attributes):
-        """`attributes` is the kernel's instance dict."""
+    cdef int survey(self, PyObject* attributes) except -1:
+        debug = <object>attribute(&self.memos.debug, <PyObject*>self.kernel, "debug")
+        if debug is not self.debug:
+            self.settings, self.debug = <uint64_t>token_for(debug) << 32, debug
+        pre_run_hooks = <object>attribute(&self.memos.hooks, <PyObject*>self.kernel, "pre_run_hooks")
+        self.pre_run_calls, self.pre_run_hooks = length_of(<PyObject*>pre_run_hooks), pre_run_hooks
+        return 0
+
+    cdef object call(self, Call* call):
         cdef Request request
         cdef int device
-        cdef PyObject* driver = active_driver()
-        if (driver == NULL and not self.prepared) or self.refusal is not None:
-            reason = self.refusal or self.start_driver()
-            if reason is not None:
+        refresh_process()
+        if unlikely(not (process.has_driver or self.prepared) or self.refusal is not None):
+            if (reason := why_leave(self)) is not None:
                 return leave(self, call, reason)
-            driver = active_driver()
-        read_place(driver, &device, &request.stream)
-
-        cdef PyObject* hooks = attribute(&self.memos.hooks, <PyObject*>self.kernel, attributes, "pre_run_hooks")
-        if Py_TYPE(hooks) != &PyList_Type or Py_SIZE(hooks) != 0:
-            self.call_pre_run_hooks(as_tuple(call.values, call.positional), keywords_of(call))
-
-        cdef KernelPlan plan = plan_for(self, call, caches_of(self, attributes, device))
-        cdef Frame* frame = take_frame()
+        read_place(&device, &request.stream)
+        if unlikely(self.pre_run_calls[0] != 0):
+            call_pre_run_hooks(self, call)
+        request.frame = take_frame()
         try:
-            return self.launch(plan, call, frame, attributes, device, &request)
+            return dispatch(self, plan_for(self, call, device, request.frame), call, device, &request)
         finally:
-            give_back(frame)
+            give_back(request.frame)
 
-    cdef object launch(self, KernelPlan plan, Call* call, Frame* frame, PyObject* attributes, int device,
-                       Request* request):
-        cdef PyObject** bound = <PyObject**>alloca(plan.count * sizeof(PyObject*))
-        plan.bind(frame, call, bound)
-        grid = <object>(call.grid if call.grid != NULL else bound[plan.keyed])
-        pipeline = call_stages_hook()
-        if call.grid == NULL and bound[plan.keyed + 1] != Py_False and <object>bound[plan.keyed + 1]:
-            return warm_up(self, call, attributes, device, pipeline)
-        if make_key(self, plan, frame, bound, attributes, pipeline):
-            self.explain(device, as_tuple(call.values, call.positional), keywords_of(call))
-            return leave(self, call, "an argument is of an unknown kind")
 
-        cdef PyObject* found = plan.table.find(&frame.key)
-        cdef Variant variant = <Variant>found if found != NULL else None
-        compiled = look_up(self, plan, variant, attributes, device) if found != NULL else None
-        cdef bint hit = compiled is not None
-        if not hit:
-            variant, compiled = miss(self, plan, call, frame, bound, attributes, device, pipeline)
-            if compiled is None:
+cdef inline object dispatch(Dispatcher self, PyObject* plan, Call* call, int device, Request* request):
+    """What must outlive a callback, or the launch itself, is held by the request's frame."""
+    cdef Frame* frame = request.frame
+    cdef Py_ssize_t count = (<KernelPlan>plan).count
+    cdef uint64_t* space = <uint64_t*>alloca(17 * count)
+    cdef PyObject** bound = call.values
+    if (<KernelPlan>plan).in_place != count:
+        bound = <PyObject**>space
+        bind(<KernelPlan>plan, frame, call, bound)
+    request.reading = Reading(space + count, <uint8_t*>(space + 2 * count))
+
+    cdef PyObject* grid = call.grid
+    cdef PyObject* pipeline = keep(frame, call_stages_hook()) if unlikely(process.has_stages_hook) else Py_None
+    if unlikely(grid == NULL):
+        grid = bound[count - 2]
+        if <object>bound[count - 1]:
+            return warm_up(self, call, device, <object>pipeline)
+    if unlikely(make_key(self, plan, bound, pipeline, request)):
+        return leave_unknown(self, call, device)
+
+    cdef PyObject* variant = look_up(<PyObject*>(<KernelPlan>plan).table, &frame.key)
+    cdef bint hit = True
+    if unlikely(variant == NULL or (<Variant>variant).epoch != epoch):
+        if variant == NULL or not survey_variant(self, <KernelPlan>plan, <Variant>variant, device, frame):
+            hit, variant = False, miss(self, <KernelPlan>plan, call, bound, device, <object>pipeline, request)
+            if variant == Py_None:
                 return None
-        check_globals(self, attributes)
+    compiled = <object>(<Variant>variant).compiled
+    cdef Target target = (<Variant>variant).target
+    if (<Variant>variant).used_globals != NULL:
+        self.globals.check((<Variant>variant).used_globals)
 
-        request.placed = NULL
-        if type(grid) is Placed:
-            request.placed = hold(frame, grid)
-            if (<Placed>grid).has_stream:
-                request.stream = (<Placed>grid).stream
-            grid = (<Placed>grid).grid
-        cdef Py_ssize_t count = plan.parameters
-        if Py_TYPE(<PyObject*>grid) != &PyTuple_Type and callable(grid):
-            grid = call_grid(plan, frame, grid, &bound, &count)
+    count, request.placed = (<KernelPlan>plan).parameters, NULL
+    if unlikely(Py_TYPE(grid) != &PyTuple_Type):
+        grid = open_grid(<KernelPlan>plan, request, grid, &bound, &count)
+    if unlikely(target is None):
+        return launch_foreign(self, compiled, <object>grid, request, bound, count)
+    set_grid_and_hooks(target, request, <PyObject*>compiled, grid, bound, count)
+    launch(target, request, bound, count)
+    self.counters.fast += hit
+    return compiled
 
-        if not variant.is_ours:
-            self.counters.leave("the kernel has another launcher")
-            self.launch_foreign(compiled, grid, <size_t>request.stream, as_tuple(bound, count))
-            return compiled
-        (<Launcher>variant.launcher).run(compiled, instance_dict(<PyObject*>compiled), grid, request, bound, count)
-        self.counters.fast += hit
-        return compiled
+
+cdef inline int make_key(Dispatcher self, PyObject* plan, PyObject** bound, PyObject* pipeline,
+                         Request* request) except -1:
+    """Return 1 if there can be none."""
+    cdef Frame* frame = request.frame
+    frame.spellings = <PyObject*>(<KernelPlan>plan).spellings
+    put_word(&frame.key, self.settings | process.settings)
+    cdef int unknown = key_arguments(frame, bound, (<KernelPlan>plan).mode_bytes, (<KernelPlan>plan).keyed,
+                                     request.reading.bits, request.reading.kinds, <PyObject*>(<KernelPlan>plan).labels)
+    if unlikely(pipeline != Py_None):
+        key_constant(frame, pipeline, 0)
+    return unknown
+
+
+cdef object why_leave(Dispatcher self):
+    reason = self.refusal or self.start_driver()
+    refresh_process()
+    return reason
 
 
 cdef object leave(Dispatcher self, Call* call, reason):
     self.counters.leave(reason)
-    compiled = forward(stock_run, <PyObject*>self.kernel, call)
-    if active_driver() != NULL and isinstance(getattr(compiled, "_run", None), Launcher):
+    compiled = forward(stock_runs[dispatcher_class], <PyObject*>self.kernel, call)
+    if process.has_driver and isinstance(getattr(compiled, "_run", None), Launcher):
         self.counters.fast -= call.grid != NULL or not keywords_of(call)["warmup"]  # the launcher counted it too
     return compiled
 
 
-cdef inline tuple caches_of(Dispatcher self, PyObject* attributes, long device):
+cdef object leave_unknown(Dispatcher self, Call* call, int device):
+    self.explain(device, positional_of(call), keywords_of(call))
+    return leave(self, call, "an argument is of an unknown kind")
+
+
+cdef int call_pre_run_hooks(Dispatcher self, Call* call) except -1:
+    self.call_pre_run_hooks(positional_of(call), keywords_of(call))
+    process.has_stages_hook = stages_hook() != Py_None
+    return 0
+
+
+cdef tuple caches_of(Dispatcher self, int device):
     """Triton's `device_caches[device]`: the kernels, the key memo, the target, the backend and the binder."""
-    cdef PyObject* by_device = attribute(&self.memos.caches, <PyObject*>self.kernel, attributes, "device_caches")
+    global epoch
+    cdef PyObject* by_device = attribute(&self.memos.caches, <PyObject*>self.kernel, "device_caches")
     cdef PyObject* caches = NULL
-    if device != self.last_device:
-        self.last_device, self.memos.device.version = device, 0
+    if device != self.device:
+        self.device, self.memos.device.version, self.binder_epoch = device, 0, 0
     if isinstance(<object>by_device, dict):
         caches = item(&self.memos.device, by_device, device)
     if caches != NULL and Py_TYPE(caches) == &PyTuple_Type and Py_SIZE(caches) == 5:
         return <tuple>caches
+    epoch += 1  # what Python finds is not watched
     return self.caches(device)
 
 
-cdef inline KernelPlan plan_for(Dispatcher self, Call* call, tuple caches):
-    # Triton makes a new binder whenever it forgets a device, and the plans for the old one go with it.
-    cdef PyObject* found = find_shape(self.plans, call, items(caches)[4])
-    return <KernelPlan>found if found != NULL else new_plan(self, call, caches[4])
+cdef inline PyObject* plan_for(Dispatcher self, Call* call, int device, Frame* frame) except NULL:
+    """Triton makes a new binder whenever it forgets a device, and the plans for the old one go with it."""
+    cdef PyObject* plan = NULL
+    if likely(self.binder_epoch == epoch and self.device == device):
+        plan = find_plan(<PyObject*>self.plans, call, self.binder)
+    return hold(frame, plan) if likely(plan != NULL) else keep(frame, survey_plan(self, call, device))
 
 
-cdef KernelPlan new_plan(Dispatcher self, Call* call, binder):
-    cdef KernelPlan plan = self.plan(binder, call.positional, as_tuple(call.names, call.keywords), call.grid != NULL)
-    binders = [caches[4] for caches in list(self.kernel.device_caches.values())]
-    self.plans = [other for other in self.plans if (<KernelPlan>other).basis in binders]
-    plan.take(call, binder, self.plans)
+cdef Plan survey_plan(Dispatcher self, Call* call, int device):
+    cdef uint64_t surveyed = stamp()
+    binder = caches_of(self, device)[4]
+    self.binder, self.device, self.binder_epoch = <PyObject*>binder, device, surveyed
+    cdef PyObject* found = find_plan(<PyObject*>self.plans, call, <PyObject*>binder)
+    cdef Plan plan = <Plan>found if found != NULL else find_equal_plan(self.plans, call, binder)
+    if plan is None:
+        plan = <KernelPlan?>self.plan(binder, call.positional, names_of(call), call.grid != NULL)
+        binders = [caches[4] for caches in list(self.kernel.device_caches.values())]
+        self.plans = [other for other in self.plans if (<Plan>other).basis in binders]
+        plan.serve(call, binder, self.plans)
     return plan
 
 
-cdef inline int make_key(Dispatcher self, KernelPlan plan, Frame* frame, PyObject** bound, PyObject* attributes,
-                         pipeline) except -1:
-    """Return 1 if there can be none."""
-    frame.spellings = <PyObject*>plan.spellings
-    debug = <object>attribute(&self.memos.debug, <PyObject*>self.kernel, attributes, "debug")
-    key_constant(frame, <PyObject*>debug, 0)
-    key_constant(frame, <PyObject*>pipeline, 0)
-    key_knobs(frame)
-    try:
-        return key_arguments(frame, bound, <const uint8_t*><char*>plan.modes, plan.keyed)
-    except Exception as error:
-        raise errors.blame(error, self.kernel.__name__, culprit(plan, frame, bound))
-
-
-cdef object culprit(KernelPlan plan, Frame* frame, PyObject** bound):
-    cdef Py_ssize_t i
-    for i in range(plan.parameters):
-        try:
-            key_arguments(frame, bound + i, <const uint8_t*><char*>plan.modes + i, 1)
-        except Exception:
-            return plan.parameter_names[i]
-
-
-cdef inline object look_up(Dispatcher self, KernelPlan plan, Variant variant, PyObject* attributes, int device):
-    """The variant's kernel if Triton still has it, loaded as it was; else None."""
-    cdef tuple caches = caches_of(self, attributes, device)
+cdef bint survey_variant(Dispatcher self, KernelPlan plan, Variant variant, int device, Frame* frame) except -1:
+    """Whether Triton still has the variant's kernel, loaded as it was."""
+    cdef uint64_t surveyed = stamp()
+    cdef tuple caches = caches_of(self, device)
     if caches[4] is not plan.basis or not isinstance(caches[0], dict):
-        return None
-    cdef PyObject* compiled = item(&variant.kernel_memo, items(caches)[0], variant.triton_key)
-    if compiled == NULL or (variant.is_ours and not has_own_run(compiled)):
-        return None
-    if attribute(&variant.run_memo, compiled, instance_dict(compiled), "_run") != <PyObject*>variant.launcher:
-        return None
-    return <object>compiled
+        return False
+    cdef PyObject* found = item(&variant.kernel_memo, tuple_items(<PyObject*>caches)[0], variant.triton_key)
+    if found == NULL or attribute(&variant.run_memo, found, "_run") != <PyObject*>variant.launcher:
+        return False
+    keep(frame, variant)  # Python may run now, and drop either
+    adopt_kernel(self, variant, <object>hold(frame, found))
+    variant.epoch = surveyed
+    return True
 
 
-cdef tuple miss(Dispatcher self, KernelPlan plan, Call* call, Frame* frame, PyObject** bound, PyObject* attributes,
-                int device, pipeline):
-    cdef bytes key = (<char*>frame.key.data)[:frame.key.size]
+cdef int adopt_kernel(Dispatcher self, Variant variant, compiled) except -1:
+    is_ours = has_own_run(<PyObject*>compiled) and isinstance(variant.launcher, Launcher)
+    variant.target = (<Launcher>variant.launcher).target_of(<PyObject*>compiled) if is_ours else None
+    variant.compiled, variant.used_globals = <PyObject*>compiled, used_globals(self)
+    return 0
+
+
+cdef PyObject* used_globals(Dispatcher self) except? NULL:
+    used = <dict?><object>attribute(&self.memos.used, <PyObject*>self.kernel, "used_global_vals")
+    if not used:
+        watch(<PyObject*>used)
+    return <PyObject*>used if used else NULL
+
+
+cdef PyObject* miss(Dispatcher self, KernelPlan plan, Call* call, PyObject** bound, int device, pipeline,
+                    Request* request) except NULL:
+    """A variant that is good for this launch, or None if a hook cancelled the compilation."""
+    cdef Frame* frame = request.frame
+    cdef bytes key = as_bytes(&frame.key)
     cdef Variant variant = Variant.__new__(Variant)
     self.counters.misses += 1
-    variant.triton_key, compiled = self.compile(
-        device, as_tuple(call.values, call.positional), keywords_of(call), pipeline, False)
+    variant.triton_key, compiled = self.compile(device, positional_of(call), keywords_of(call), pipeline, False)
     if compiled is None:
-        return None, None
+        return Py_None
     variant.launcher = self.load(compiled)
-    variant.is_ours = isinstance(variant.launcher, Launcher) and has_own_run(<PyObject*>compiled)
+    keep(frame, compiled)
+    keep(frame, variant)
+
     # Compiling runs hooks and other threads. If they changed what the key is made of, it names another kernel.
+    refresh_process()
+    refresh_layer(self)
     frame.key.size = 0
-    if not make_key(self, plan, frame, bound, attributes, pipeline) and key == (<char*>frame.key.data)[:frame.key.size]:
-        kernels = caches_of(self, attributes, device)[0]
+    if not make_key(self, <PyObject*>plan, bound, <PyObject*>pipeline, request) and key == as_bytes(&frame.key):
+        kernels = caches_of(self, device)[0]
         if plan.table.size >= 2 * len(kernels):
             plan.table.refill([kept for kept in plan.table.entries() if (<Variant>kept).triton_key in kernels])
         plan.table.put(&frame.key, variant)
-    return variant, compiled
+    adopt_kernel(self, variant, compiled)
+    variant.epoch, request.reading.kinds = 0, NULL
+    return <PyObject*>variant
 
 
-cdef object warm_up(Dispatcher self, Call* call, PyObject* attributes, int device, pipeline):
-    _, compiled = self.compile(device, as_tuple(call.values, call.positional), keywords_of(call), pipeline, True)
-    if compiled is not None:
-        check_globals(self, attributes)
+cdef object warm_up(Dispatcher self, Call* call, int device, pipeline):
+    _, compiled = self.compile(device, positional_of(call), keywords_of(call), pipeline, True)
+    cdef PyObject* used = used_globals(self)
+    if compiled is not None and used != NULL:
+        self.globals.check(used)
     return compiled
 
 
-cdef inline int check_globals(Dispatcher self, PyObject* attributes) except -1:
-    used = <dict?><object>attribute(&self.memos.used, <PyObject*>self.kernel, attributes, "used_global_vals")
-    return self.globals.check(<PyObject*>used) if used else 0
-
-
-cdef object call_grid(KernelPlan plan, Frame* frame, function, PyObject*** bound, Py_ssize_t* count):
-    """The callable's edits to the dict reach the kernel, as in Triton."""
-    cdef dict arguments = PyDict_Copy(plan.blank)
-    cdef PyObject** names = items(plan.parameter_names)
-    cdef Py_ssize_t i
-    for i in range(plan.parameters):
-        PyDict_SetItem(arguments, names[i], bound[0][i])
-    cdef uint64_t version = dict_version(<PyObject*>arguments)
-    grid = function(arguments)
-    if version != dict_version(<PyObject*>arguments) or version == 0:
-        edited = tuple(arguments.values())
-        bound[0], count[0] = items(<object>hold(frame, edited)), len(edited)
+cdef PyObject* open_grid(KernelPlan plan, Request* request, PyObject* grid, PyObject*** bound,
+                         Py_ssize_t* count) except NULL:
+    """Unwrap a Placed, and call a callable. Its edits to the dict reach the kernel, as in Triton."""
+    if type(<object>grid) is Placed:
+        request.placed = grid
+        if (<Placed>grid).has_stream:
+            request.stream = (<Placed>grid).stream
+        grid = <PyObject*>(<Placed>grid).grid
+    if Py_TYPE(grid) == &PyTuple_Type or not callable(<object>grid):
+        return grid
+    if plan.blank is None:
+        plan.blank = Blank(plan.labels[:plan.parameters])
+    cdef dict shown = plan.blank.fill(bound[0])
+    cdef uint64_t version = dict_version(<PyObject*>shown)
+    grid = keep(request.frame, (<object>grid)(shown))
+    if likely(is_untouched(shown, version)):
+        read_again(bound[0], count[0], request.reading)
+    else:
+        request.reading.kinds = NULL
+        bound[0], count[0] = tuple_items(keep(request.frame, tuple(shown.values()))), len(shown)
     return grid
+
+
+cdef object launch_foreign(Dispatcher self, compiled, grid, Request* request, PyObject** values, Py_ssize_t count):
+    self.counters.leave("the kernel has another launcher")
+    self.launch_foreign(compiled, grid, <size_t>request.stream, as_tuple(values, count))
+    return compiled

@@ -1,67 +1,80 @@
-"""The ways in from Triton: native code in the vectorcall slots of its Python functions.
-
-The functions keep their bytecode, which is what Dynamo reads, and their identity, so wrappers made before
-`install()` reach the native code too.
-"""
-
-from libc.stdint cimport int64_t
-
-from fastlaunch._call cimport Call, describe, forward
-from fastlaunch._cpython cimport (Memo, Py_None, Py_SIZE, Py_TYPE, PyFunction_SetVectorcall, PyFunctionObject, PyObject,
-                                  PyObject_Vectorcall, PyTuple_Type, PyVectorcall_NARGS, attribute, instance_dict,
-                                  is_small_int, items, small_int, vectorcallfunc)
-from fastlaunch._knobs cimport active_driver, driver_is_foreign
-from fastlaunch._launcher cimport Launcher, new_runner
-from fastlaunch._tuned cimport run, run_autotuner, run_heuristics, run_jit
-
-cdef extern from "Python.h":
-    object PyMethod_New(function, first)
+# The ways in from Triton: native code in the vectorcall slots of its Python functions.
+# The functions keep their bytecode, which is what Dynamo reads, and their identity, so wrappers made before
+# `install()` reach the native code too.
 
 cdef dict bodies  # by entry name: a copy of the function, which runs its bytecode
-cdef object launch_function, make_partial, adopt
+cdef object launch_function, getitem_function, make_partial, load_compiled, dispatcher_class
 cdef object cdiv, next_power_of_2, cdiv_body, next_power_of_2_body, constexpr_body
 cdef Memo cdiv_memo, next_power_of_2_memo
 
 
-def configure(dict stock_bodies, launch, partial, load_kernel, host_functions):
+def configure_entries(dict functions, dict stock_bodies, partial, dispatcher, load_kernel, host_functions):
     """With `partial`, `kernel[grid]` is made by it instead of as a bound method."""
-    global bodies, launch_function, make_partial, adopt, constexpr_body
+    global bodies, launch_function, getitem_function, make_partial, dispatcher_class, load_compiled, constexpr_body
     global cdiv, next_power_of_2, cdiv_body, next_power_of_2_body
-    bodies, launch_function, make_partial, adopt = stock_bodies, launch, partial, load_kernel
-    constexpr_body = bodies["constexpr_call"]
+    bodies, make_partial, dispatcher_class, load_compiled = stock_bodies, partial, dispatcher, load_kernel
+    launch_function, getitem_function, constexpr_body = functions["launch"], functions["getitem"], bodies["constexpr_call"]
     (cdiv, cdiv_body), (next_power_of_2, next_power_of_2_body) = host_functions
+    for layer_class, entry in [(dispatcher, "jit_run"), (Tuner, "autotuner_run"), (Rules, "heuristics_run")]:
+        register_layer(layer_class, functions[entry], bodies[entry])
 
 
 def redirect(function, str entry not None):
     """Send calls of a Python function to the named entry."""
     cdef dict entries = {
-        "getitem": <size_t>getitem, "launch": <size_t>launch, "jit_run": <size_t>jit_run,
-        "autotuner_run": <size_t>autotuner_run, "heuristics_run": <size_t>heuristics_run,
-        "compiled_getitem": <size_t>compiled_getitem, "constexpr_call": <size_t>constexpr_call,
+        "getitem": <size_t>enter_getitem, "launch": <size_t>enter_launch, "jit_run": <size_t>enter_jit_run,
+        "autotuner_run": <size_t>enter_autotuner_run, "heuristics_run": <size_t>enter_heuristics_run,
+        "compiled_getitem": <size_t>enter_compiled_getitem, "constexpr_call": <size_t>enter_constexpr_call,
     }
-    PyFunction_SetVectorcall(checked(function), <vectorcallfunc><size_t>entries[entry])
+    PyFunction_SetVectorcall(as_function(function), <vectorcallfunc><size_t>entries[entry])
 
 
 def restore(function):
     """Let a function run its bytecode again."""
-    PyFunction_SetVectorcall(checked(function), checked(constexpr_body).vectorcall)
+    PyFunction_SetVectorcall(as_function(function), as_function(constexpr_body).vectorcall)
 
 
-cdef PyFunctionObject* checked(function) except NULL:
+cdef PyFunctionObject* as_function(function) except NULL:
     if type(function) is not type(constexpr_body):
         raise TypeError(f"{function!r} is not a Python function")
     return <PyFunctionObject*>function
 
 
-cdef inline object stock(entry, PyObject** args, size_t nargsf, PyObject* kwnames):
+cdef object call_body(entry, PyObject** args, size_t nargsf, PyObject* kwnames):
     return PyObject_Vectorcall(bodies[entry], args, nargsf, kwnames)
 
 
-cdef object getitem(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
+cdef object enter_getitem(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
     if PyVectorcall_NARGS(nargsf) != 2 or kwnames != NULL:
-        return stock("getitem", args, nargsf, kwnames)
-    pair = (<object>args[0], <object>args[1])
-    return PyMethod_New(launch_function, pair) if make_partial is None else make_partial(launch_function, pair)
+        return call_body("getitem", args, nargsf, kwnames)
+    # From now on, let subscripts of this class skip the method. Assigning `__getitem__` puts Python's slot back.
+    cdef Type* cls = Py_TYPE(args[0])
+    if cls.tp_flags & Py_TPFLAGS_HEAPTYPE and _PyType_Lookup(cls, "__getitem__") == <PyObject*>getitem_function:
+        cls.tp_as_mapping.mp_subscript = <binaryfunc>subscript
+    return subscript(<object>args[0], <object>args[1])
+
+
+cdef object subscript(kernel, grid):
+    if unlikely((<PyFunctionObject*>getitem_function).vectorcall != <vectorcallfunc>enter_getitem):  # uninstalled
+        return getitem_function(kernel, grid)
+    cdef PyObject* layer = recent_layer(<PyObject*>kernel)
+    if layer == NULL:
+        return new_launch(kernel, grid)
+    if likely(is_same_grid(<PyObject*>(<Layer>layer).last_grid, <PyObject*>grid)):
+        return (<Layer>layer).last_launch
+    return remember_launch(<Layer>layer, grid)
+
+
+cdef object remember_launch(Layer layer, grid):
+    result = new_launch(layer.kernel, grid)
+    if is_int_grid(<PyObject*>grid):
+        layer.last_grid, layer.last_launch = grid, result
+    return result
+
+
+cdef object new_launch(kernel, grid):
+    pair = (kernel, grid)
+    return PyMethod_New(launch_function, pair) if likely(make_partial is None) else make_partial(launch_function, pair)
 
 
 cdef inline bint split_first(Call* call, PyObject** args, size_t nargsf, PyObject* kwnames) noexcept:
@@ -71,59 +84,68 @@ cdef inline bint split_first(Call* call, PyObject** args, size_t nargsf, PyObjec
     return call.positional >= 0
 
 
-cdef object launch(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
+cdef object enter_launch(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
     cdef Call call
-    if (not split_first(&call, args, nargsf, kwnames) or Py_TYPE(args[0]) != &PyTuple_Type or Py_SIZE(args[0]) != 2):
-        return stock("launch", args, nargsf, kwnames)
-    cdef PyObject** pair = items(<object>args[0])
-    call.grid = pair[1]
-    if driver_is_foreign():
-        return forward((<object>pair[0]).run, NULL, &call)
-    return run(<object>pair[0], &call)
+    if unlikely(not split_first(&call, args, nargsf, kwnames) or Py_TYPE(args[0]) != &PyTuple_Type
+                or Py_SIZE(args[0]) != 2):
+        return call_body("launch", args, nargsf, kwnames)
+    call.grid = tuple_items(args[0])[1]
+    if unlikely(has_foreign_driver()):
+        return run_python(<object>tuple_items(args[0])[0], &call)
+    return run(tuple_items(args[0])[0], &call)
 
 
-cdef object jit_run(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
+cdef inline bint has_foreign_driver() noexcept:
+    if likely(process.epoch == epoch):
+        return process.has_foreign_driver
+    cdef PyObject* driver = active_driver()
+    return driver != Py_None and <PyObject*>Py_TYPE(driver) != <PyObject*>driver_type
+
+
+cdef object enter_jit_run(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
     cdef Call call
     if not split_first(&call, args, nargsf, kwnames):
-        return stock("jit_run", args, nargsf, kwnames)
-    return run_jit(<object>args[0], &call)
+        return call_body("jit_run", args, nargsf, kwnames)
+    return run_as(dispatcher_class, <object>args[0], &call)
 
 
-cdef object autotuner_run(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
+cdef object enter_autotuner_run(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
     cdef Call call
-    if not split_first(&call, args, nargsf, kwnames) or driver_is_foreign():
-        return stock("autotuner_run", args, nargsf, kwnames)
-    return run_autotuner(<object>args[0], &call)
+    if not split_first(&call, args, nargsf, kwnames) or has_foreign_driver():
+        return call_body("autotuner_run", args, nargsf, kwnames)
+    return run_as(Tuner, <object>args[0], &call)
 
 
-cdef object heuristics_run(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
+cdef object enter_heuristics_run(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
     cdef Call call
-    if not split_first(&call, args, nargsf, kwnames) or driver_is_foreign():
-        return stock("heuristics_run", args, nargsf, kwnames)
-    return run_heuristics(<object>args[0], &call)
+    if not split_first(&call, args, nargsf, kwnames) or has_foreign_driver():
+        return call_body("heuristics_run", args, nargsf, kwnames)
+    return run_as(Rules, <object>args[0], &call)
 
 
-cdef object compiled_getitem(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
-    if PyVectorcall_NARGS(nargsf) != 2 or kwnames != NULL or driver_is_foreign():
-        return stock("compiled_getitem", args, nargsf, kwnames)
-    compiled = <object>args[0]
-    if compiled.module is None or not isinstance(compiled._run, Launcher):
-        adopt(compiled)
-    return new_runner(compiled, <object>args[1])
+cdef object enter_compiled_getitem(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
+    if PyVectorcall_NARGS(nargsf) != 2 or kwnames != NULL or has_foreign_driver():
+        return call_body("compiled_getitem", args, nargsf, kwnames)
+    cdef Runner runner = Runner.__new__(Runner)
+    runner.subject, runner.grid = <object>args[0], <object>args[1]
+    if runner.subject.module is None or not isinstance(runner.subject._run, Launcher):
+        load_compiled(runner.subject)
+    return runner
 
 
-cdef object constexpr_call(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
+cdef object enter_constexpr_call(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
     """`triton.cdiv` and `triton.next_power_of_2` of plain ints, in host code."""
     cdef Py_ssize_t count = PyVectorcall_NARGS(nargsf)
     cdef int64_t x, y
     if kwnames == NULL and count >= 2 and type(<object>args[1]) is int:
-        if count == 3 and args[0] == <PyObject*>cdiv and is_small_int(args[2]) and computes(&cdiv_memo, cdiv, cdiv_body):
+        if (count == 3 and args[0] == <PyObject*>cdiv and is_small_int(args[2])
+                and attribute(&cdiv_memo, args[0], "fn") == <PyObject*>cdiv_body):
             y = small_int(args[2])
             if is_small_int(args[1]) and y != 0:
                 return (small_int(args[1]) + y - 1) // y
             return cdiv_body(<object>args[1], <object>args[2])
         if (count == 2 and args[0] == <PyObject*>next_power_of_2
-                and computes(&next_power_of_2_memo, next_power_of_2, next_power_of_2_body)):
+                and attribute(&next_power_of_2_memo, args[0], "fn") == <PyObject*>next_power_of_2_body):
             if not is_small_int(args[1]):
                 return next_power_of_2_body(<object>args[1])
             x, y = small_int(args[1]), 1
@@ -131,7 +153,3 @@ cdef object constexpr_call(_function, PyObject** args, size_t nargsf, PyObject* 
                 y *= 2
             return y if x > 0 else 0
     return PyObject_Vectorcall(constexpr_body, args, nargsf, kwnames)
-
-
-cdef inline bint computes(Memo* memo, function, body) noexcept:
-    return attribute(memo, <PyObject*>function, instance_dict(<PyObject*>function), "fn") == <PyObject*>body

@@ -1,9 +1,4 @@
-"""Check that the globals a kernel reads are as they were when it was compiled."""
-
-cimport cython
-
-from fastlaunch._cpython cimport Memo, Py_SIZE, PyDict_Next, dict_version, item, items
-from fastlaunch._read cimport Kind, type_info
+# Check that the globals a kernel reads are as they were when it was compiled.
 
 cdef object MISSING = object()
 
@@ -13,12 +8,17 @@ cdef class Variable:
     cdef object record  # Triton's (value, namespace)
     cdef object name, expected
     cdef dict namespace
-    cdef Memo memo
+    cdef uint64_t version  # of the namespace, when `verified` was last found in it
     cdef object verified  # an object that was equal to `expected`, and cannot have changed
     cdef object verified_value  # or the `value` of such a tl.constexpr
 
     cdef inline int check(self) except -1:
-        cdef PyObject* found = item(&self.memo, <PyObject*>self.namespace, self.name)
+        # Not watched: a script's globals change all the time, and each change would cost every kernel a survey.
+        cdef uint64_t version = dict_version(<PyObject*>self.namespace)
+        cdef PyObject* found = <PyObject*>self.verified
+        if version != self.version or version == 0:
+            found = PyDict_GetItem(<PyObject*>self.namespace, self.name)
+            self.version = version if found == <PyObject*>self.verified else 0
         if found == <PyObject*>self.verified:
             if self.verified_value is MISSING or self.verified.value is self.verified_value:
                 return 0
@@ -31,7 +31,7 @@ cdef class Variable:
         wrapped = type_info(<PyObject*>current).kind == Kind.CONSTEXPR
         value = current.value if wrapped else current
         if is_frozen(value):
-            self.verified, self.verified_value = current, value if wrapped else MISSING
+            self.verified, self.verified_value, self.version = current, value if wrapped else MISSING, 0
         return 0
 
 
@@ -45,6 +45,9 @@ cdef bint is_frozen(value) except -1:
 
 @cython.final
 cdef class Globals:
+    cdef uint64_t version  # of the `used_global_vals` that `variables` was made from
+    cdef list variables
+
     def __cinit__(self):
         self.variables = []
 
@@ -53,7 +56,7 @@ cdef class Globals:
         cdef uint64_t version = dict_version(used)
         if version != self.version or version == 0:
             if not describes(self.variables, used):
-                self.variables = [watch(key[0], record) for key, record in list((<dict>used).items())]
+                self.variables = [new_variable(key[0], record) for key, record in list((<dict>used).items())]
             self.version = version
         for variable in self.variables:
             (<Variable>variable).check()
@@ -64,13 +67,13 @@ cdef bint describes(list variables, PyObject* used) noexcept:
     cdef Py_ssize_t position = 0, index = 0
     cdef PyObject* record
     while PyDict_Next(used, &position, NULL, &record):
-        if index == Py_SIZE(<PyObject*>variables) or <PyObject*>(<Variable>items(variables)[index]).record != record:
+        if index == len(variables) or <PyObject*>(<Variable>variables[index]).record != record:
             return False
         index += 1
     return index == Py_SIZE(<PyObject*>variables)
 
 
-cdef Variable watch(name, record):
+cdef Variable new_variable(name, record):
     cdef Variable variable = Variable.__new__(Variable)
     variable.name, variable.record, variable.verified = name, record, MISSING
     variable.expected, variable.namespace = record

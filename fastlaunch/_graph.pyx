@@ -1,21 +1,4 @@
-"""A graphed function's warm half: key the arguments, then replay, record or call the function as it is."""
-
-cimport cython
-from libc.stdint cimport uint8_t, uint64_t
-from libc.stdlib cimport qsort
-
-from fastlaunch._call cimport Call, Callable, as_tuple, forward, keywords_of
-from fastlaunch._cpython cimport Py_None, PyObject, alloca
-from fastlaunch._cuda cimport cu, ensure_context
-from fastlaunch._current cimport current_device, current_stream
-from fastlaunch._frame cimport Frame, give_back, hold, put_byte, put_word, take_frame
-from fastlaunch._key cimport key_constant
-from fastlaunch._knobs cimport launch_hooks
-from fastlaunch._launch cimport is_intercepted
-from fastlaunch._launcher cimport Counters
-from fastlaunch._lookup cimport Entry, Table
-from fastlaunch._read cimport MAX_DEPTH, Kind, TypeInfo, type_info
-from fastlaunch._replay cimport Recording, key_tensor
+# A graphed function's warm half: key the arguments, then replay, record or call the function as it is.
 
 cdef enum:
     TENSOR_TAG = 255  # beyond the tags of constants
@@ -45,7 +28,7 @@ cdef struct Span:
 cdef class Replayer(Callable):
     """A subclass supplies `_record` and `_refuse`."""
 
-    cdef object function, grad_enabled, autocast_enabled
+    cdef object grad_enabled, autocast_enabled
     cdef tuple values  # types that are keyed by value
     cdef bint strict
     cdef Counters counters
@@ -56,7 +39,7 @@ cdef class Replayer(Callable):
 
     def __init__(self, function, Counters counters not None, bint strict, Py_ssize_t most, grad_enabled,
                  autocast_enabled, tuple values not None):
-        self.function, self.counters, self.strict, self.most = function, counters, strict, most
+        self.subject, self.counters, self.strict, self.most = function, counters, strict, most
         self.grad_enabled, self.autocast_enabled, self.values = grad_enabled, autocast_enabled, values
         self.release()
 
@@ -73,22 +56,22 @@ cdef class Replayer(Callable):
         if self.table is None:
             raise TypeError("the graph has no function")
         if is_intercepted():  # part of another graph's recording
-            return forward(self.function, NULL, call)
+            return forward(self.subject, NULL, call)
         if cu.cuGraphLaunch == NULL and (reason := self._start()) is not None:
-            return plain(self, call, reason)
-        if launch_hooks() is not None:
-            return plain(self, call, "launch hooks are set")
+            return call_plainly(self, call, reason)
+        if has_launch_hooks():
+            return call_plainly(self, call, "launch hooks are set")
         cdef int capturing = 0, device = current_device()
-        cdef void* stream = current_stream(device)
-        ensure_context(device)
+        cdef void* stream
+        current_stream(device, &stream)
         if cu.cuStreamIsCapturing(stream, &capturing) != 0 or capturing:
-            return plain(self, call, "the stream is already capturing")
+            return call_plainly(self, call, "the stream is already capturing")
 
         cdef bint grad = self.grad_enabled()
         cdef Frame* frame = take_frame()
         try:
             put_word(&frame.key, device << 2 | grad << 1 | <bint>self.autocast_enabled())
-            reason = key_call(self, frame, call, grad)
+            reason = key_graph_call(self, frame, call, grad)
             if reason is None:
                 found = recording_for(self, frame, call, grad)
                 if type(found) is Recording:
@@ -96,14 +79,14 @@ cdef class Replayer(Callable):
                 reason = found
         finally:
             give_back(frame)
-        return plain(self, call, reason)
+        return call_plainly(self, call, reason)
 
 
 cdef inline long long full_credit(Replayer self) noexcept:
     return 2 * self.most * REPLAYS_PER_RECORDING * PLAIN_CALLS_PER_REPLAY
 
 
-cdef object plain(Replayer self, Call* call, reason):
+cdef object call_plainly(Replayer self, Call* call, reason):
     """With no reason, this is a warm-up."""
     if reason is None:
         self.counters.misses += 1
@@ -111,12 +94,12 @@ cdef object plain(Replayer self, Call* call, reason):
         self._refuse(reason)
     else:
         self.counters.leave(reason)
-    return forward(self.function, NULL, call)
+    return forward(self.subject, NULL, call)
 
 
 cdef object recording_for(Replayer self, Frame* frame, Call* call, bint grad):
     """A Recording; or the reason why there is none; or None if the function is to warm up first."""
-    cdef PyObject* found = self.table.find(&frame.key)
+    cdef PyObject* found = look_up(<PyObject*>self.table, &frame.key)
     self.clock += 1
     self.credit = min(self.credit + 1, full_credit(self))
     if found == NULL:
@@ -138,8 +121,8 @@ cdef object recording_for(Replayer self, Frame* frame, Call* call, bint grad):
     if self.credit < REPLAYS_PER_RECORDING * PLAIN_CALLS_PER_REPLAY:
         return CHANGING
     self.credit -= REPLAYS_PER_RECORDING * PLAIN_CALLS_PER_REPLAY
-    tensors = as_tuple(<PyObject**>frame.held.data, frame.held.size // sizeof(PyObject*))
-    outcome = self._record(as_tuple(call.values, call.positional), keywords_of(call), tensors)
+    tensors = as_tuple(<PyObject**>frame.held.data, frame.held.size)
+    outcome = self._record(positional_of(call), keywords_of(call), tensors)
     if type(outcome) is not Recording:
         known.refusal = outcome
         return outcome
@@ -155,17 +138,17 @@ cdef list recorded(Replayer self):
     return [entry for entry in self.table.entries() if (<Known>entry).recording is not None]
 
 
-cdef object key_call(Replayer self, Frame* frame, Call* call, bint grad):
+cdef object key_graph_call(Replayer self, Frame* frame, Call* call, bint grad):
     """Leaves the tensors held in the frame, in order. Returns None, or why there can be no key."""
     cdef Py_ssize_t i
     put_word(&frame.key, call.positional << 32 | call.keywords)
     for i in range(call.keywords):
         key_constant(frame, call.names[i], 0)
     for i in range(call.positional + call.keywords):
-        reason = key_value(self, frame, <object>call.values[i], 0)
+        reason = key_graph_value(self, frame, <object>call.values[i], 0)
         if reason is not None:
             return reason
-    cdef Py_ssize_t count = frame.held.size // sizeof(PyObject*)
+    cdef Py_ssize_t count = frame.held.size
     if count > MAX_TENSORS:
         return f"it has more than {MAX_TENSORS} tensor arguments"
     cdef Span* spans = <Span*>alloca(count * sizeof(Span))
@@ -178,11 +161,11 @@ cdef object key_call(Replayer self, Frame* frame, Call* call, bint grad):
     key_overlaps(frame, spans, count)
 
 
-cdef object key_value(Replayer self, Frame* frame, value, int depth):
+cdef object key_graph_value(Replayer self, Frame* frame, value, int depth):
     cdef TypeInfo info = type_info(<PyObject*>value)[0]
     if info.kind == Kind.TENSOR:
-        hold(frame, value)
-        put_byte(&frame.key, TENSOR_TAG)
+        keep(frame, value)
+        put_word(&frame.key, TENSOR_TAG)
         return None
     if (<PyObject*>value == Py_None or type(value) in self.values or info.kind == Kind.ENUM or info.kind == Kind.DTYPE
             or info.kind == Kind.FUNCTION or info.kind == Kind.LAYOUT):
@@ -203,7 +186,7 @@ cdef object key_value(Replayer self, Frame* frame, value, int depth):
     put_word(&frame.key, <uint8_t>CONTAINER_TAG | <uint64_t>info.token << 8)
     put_word(&frame.key, len(parts))
     for part in parts:
-        reason = key_value(self, frame, part, depth + 1)
+        reason = key_graph_value(self, frame, part, depth + 1)
         if reason is not None:
             return reason
 

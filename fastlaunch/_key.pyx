@@ -1,86 +1,105 @@
-"""Turn arguments into a key: bytes that are equal only where Triton would pick the same kernel.
+# Turn arguments into a key: words that are equal only where Triton would pick the same kernel.
+# A key holds no reference and no address. The low byte of a word is a tag, which says what the rest of it is and
+# what follows. Tags that need nothing more may share a word, eight at most.
 
-A key holds no reference and no address. Every encoding starts with a tag and has a known length.
-"""
+# What Triton looks at in a parameter. FOLD and ALIGN are bits.
+cpdef enum Mode:
+    TYPE_ONLY = 0
+    FOLD = 1  # the integer 1 becomes a constant
+    ALIGN = 2  # divisibility by 16
+    SPECIALIZE = 3
+    CONSTANT = 4
+    IGNORE = 5
 
-from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.unicode cimport PyUnicode_DATA, PyUnicode_GET_LENGTH, PyUnicode_KIND
-from libc.stdint cimport INT32_MAX, INT32_MIN, int64_t, uint32_t, uint64_t
-
-from fastlaunch._cpython cimport (Py_False, Py_None, Py_SIZE, Py_True, Py_TYPE, PyFloat_AS_DOUBLE, PyFloat_Type,
-                                  PyList_Type, PyLong_Type, PyUnicode_Type, is_small_int, items, small_int)
-from fastlaunch._frame cimport put, put_byte, put_word, reserve
-from fastlaunch._read cimport (MAX_DEPTH, Kind, TypeInfo, read_address, read_element, read_unsigned, tensor_address,
-                               tensor_element, type_info)
 
 cdef enum Tag:
-    DIVISIBLE = 1  # added to the tags that can carry it, which are even
-    I32 = 2
-    I64 = 4
-    U64 = 6
-    ONE = 8
-    BOOLEAN
-    FLOAT
-    NONE
-    TRUE
-    FALSE
-    SMALL_INT
-    DOUBLE
-    TEXT
-    LIST
-    TYPED
-    ARRAY = 64  # plus twice the element
+    TAG_I32 = 4  # the widths and arrays have ALIGN added if divisible by 16; an int has FOLD added if it is 1
+    TAG_I64 = 8
+    TAG_U64 = 12
+    TAG_BOOL = 16
+    TAG_FLOAT
+    TAG_NONE
+    TAG_FALSE
+    TAG_TRUE
+    TAG_INT
+    TAG_DOUBLE
+    TAG_TEXT
+    TAG_SEQUENCE
+    TAG_TYPED
+    TAG_ARRAY = 64  # plus four times the element, of which Triton has under 32
 
 
-cdef int key_arguments(Frame* frame, PyObject** values, const uint8_t* modes, Py_ssize_t count) except -1:
-    """Return 1 if an argument is of a kind that Triton is not known to take."""
-    cdef Py_ssize_t i = 0
-    cdef uint8_t* out
-    cdef PyObject* value
-    cdef uint64_t address
-    cdef int mode, element, unknown = 0
-    while i < count:
-        # Small ints and tensors, the bulk of any call, take one byte each. Anything else may move the buffer.
-        reserve(&frame.key, count - i)
-        out = frame.key.data + frame.key.size
-        while i < count:
-            value, mode = values[i], modes[i]
-            if mode >= CONSTANT:
-                break
-            if is_small_int(value):
-                out[0] = int_tag(I32, small_int(value), mode)
-            elif type_info(value).kind == Kind.TENSOR and (element := tensor_element(value)):
-                tensor_address(value, &address)
-                out[0] = array_tag(element, address, mode)
+# What `read_plain` found for each of a list of values.
+cdef struct Reading:
+    uint64_t* bits
+    uint8_t* kinds
+
+
+cdef int key_arguments(Frame* frame, PyObject** values, const uint8_t* modes, Py_ssize_t count, uint64_t* bits,
+                       uint8_t* kinds, PyObject* labels) except -1:
+    """Return 1 if an argument is of a kind that Triton is not known to take. See `key_named` for `labels`."""
+    cdef Py_ssize_t i
+    cdef uint64_t tag, tags = 0
+    cdef int element = 0, unknown = 0
+    for i in range(count):
+        if is_small_int(values[i]) and modes[i] < CONSTANT:  # half of all arguments
+            kinds[i], bits[i] = PLAIN_INT, small_int(values[i])
+            tag = int_tag(TAG_I32, small_int(values[i]), modes[i])
+        else:
+            kinds[i] = read_plain(values[i], &bits[i], &element)
+            tag = plain_tag(kinds[i], bits[i], element, modes[i])
+        if likely(tag != 0):
+            tags = tags << 8 | tag
+            if unlikely(tags >> 56 != 0):
+                put_word(&frame.key, tags)
+                tags = 0
+        elif modes[i] != IGNORE:
+            if tags:
+                put_word(&frame.key, tags)
+                tags = 0
+            if likely(kinds[i] == PLAIN_INT):
+                put_word(&frame.key, TAG_INT | bits[i] << 8)
             else:
-                break
-            out += 1
-            i += 1
-        frame.key.size = out - frame.key.data
-        if i < count:
-            if mode == CONSTANT:
-                key_constant(frame, value, 0)
-            elif mode != IGNORE:
-                unknown |= key_argument(frame, value, mode, 0)
-            i += 1
+                unknown |= key_named(frame, values[i], modes[i], <tuple>labels, i)
+    if tags:
+        put_word(&frame.key, tags)
     return unknown
 
 
-cdef inline uint8_t int_tag(int width, uint64_t bits, int mode) noexcept:
-    return ONE if bits == 1 and mode & FOLD else width + (bits % 16 == 0 and mode & ALIGN != 0)
+cdef inline uint64_t plain_tag(int kind, uint64_t bits, int element, int mode) noexcept:
+    """0 if the value needs more than a tag, or nothing."""
+    if mode >= CONSTANT:
+        if mode == IGNORE:
+            return 0
+        return TAG_NONE if kind == PLAIN_NONE else TAG_FALSE + bits if kind == PLAIN_BOOL else 0
+    if kind >= DEVICE_TENSOR:
+        return array_tag(element, bits, mode)
+    if kind == PLAIN_INT:
+        return int_tag(TAG_I32, bits, mode)
+    return TAG_FLOAT if kind == PLAIN_FLOAT else TAG_BOOL if kind == PLAIN_BOOL else TAG_NONE if kind else 0
 
 
-cdef inline uint8_t array_tag(int element, uint64_t address, int mode) noexcept:
-    return ARRAY + 2 * element + (address % 16 == 0 and mode & ALIGN != 0)
+cdef inline uint64_t int_tag(int width, uint64_t bits, int mode) noexcept:
+    return width + (((bits == 1) * FOLD | (bits % 16 == 0) * ALIGN) & mode)
+
+
+cdef inline uint64_t array_tag(int element, uint64_t address, int mode) noexcept:
+    return TAG_ARRAY + 4 * element + ((address % 16 == 0) * ALIGN & mode)
+
+
+cdef int key_named(Frame* frame, PyObject* value, int mode, tuple labels, Py_ssize_t index) except -1:
+    """`labels` are the name of each value, then the kernel's."""
+    try:
+        return key_constant(frame, value, 0) if mode == CONSTANT else key_argument(frame, value, mode, 0)
+    except Exception as error:
+        raise errors.blame(error, labels[-1], labels[index])
 
 
 cdef int key_argument(Frame* frame, PyObject* value, int mode, int depth) except -1:
-    if value == Py_None:
-        return put_byte(&frame.key, NONE)
-    if value == Py_True or value == Py_False:
-        return put_byte(&frame.key, BOOLEAN)
-    if Py_TYPE(value) == &PyFloat_Type:
-        return put_byte(&frame.key, FLOAT)
+    cdef uint64_t bits = 0
+    cdef int element = 0, kind = read_plain(value, &bits, &element)
+    if kind != NOT_PLAIN:
+        return put_word(&frame.key, plain_tag(kind, bits, element, mode))
     if Py_TYPE(value) == &PyLong_Type:
         return key_int(frame, value, mode)
     cdef TypeInfo info = type_info(value)[0]
@@ -91,7 +110,7 @@ cdef int key_argument(Frame* frame, PyObject* value, int mode, int depth) except
     if info.kind == Kind.TUPLE:
         open_sequence(frame, value, info.token, depth)
         for i in range(Py_SIZE(value)):
-            unknown |= key_argument(frame, items(<object>value)[i], SPECIALIZE, depth + 1)
+            unknown |= key_argument(frame, tuple_items(value)[i], SPECIALIZE, depth + 1)
         return unknown
     if info.kind == Kind.CONSTEXPR or info.kind == Kind.FUNCTION:
         return key_constant(frame, value, depth)
@@ -105,7 +124,7 @@ cdef int key_argument(Frame* frame, PyObject* value, int mode, int depth) except
             return key_constant(frame, value, depth)
         return key_int(frame, value, mode)
     if isinstance(<object>value, float):
-        return put_byte(&frame.key, FLOAT)
+        return put_word(&frame.key, TAG_FLOAT)
     return 1
 
 
@@ -113,10 +132,10 @@ cdef int key_int(Frame* frame, PyObject* value, int mode) except -1:
     cdef int overflow
     cdef int64_t number = PyLong_AsLongLongAndOverflow(<object>value, &overflow)
     if not overflow:
-        return put_byte(&frame.key, int_tag(I32 if INT32_MIN <= number <= INT32_MAX else I64, number, mode))
+        return put_word(&frame.key, int_tag(TAG_I32 if INT32_MIN <= number <= INT32_MAX else TAG_I64, number, mode))
     if overflow < 0 or int.bit_length(<object>value) > 64:
         return 1
-    return put_byte(&frame.key, int_tag(U64, read_unsigned(<object>value), mode))
+    return put_word(&frame.key, int_tag(TAG_U64, read_unsigned(<object>value), mode))
 
 
 cdef int key_array(Frame* frame, PyObject* value, int mode) except -1:
@@ -126,15 +145,15 @@ cdef int key_array(Frame* frame, PyObject* value, int mode) except -1:
         return 1
     if mode & ALIGN:
         read_address(value, &address)
-    return put_byte(&frame.key, array_tag(element, address, mode))
+    return put_word(&frame.key, array_tag(element, address, mode))
 
 
 cdef int key_descriptor(Frame* frame, descriptor, TypeInfo info) except -1:
     open_typed(frame, info.token)
-    base = descriptor.base
-    key_held(frame, descriptor.block_shape, 0)
+    base = descriptor_field(descriptor, 0, "base")
+    key_held(frame, descriptor_field(descriptor, 3, "block_shape"), 0)
     if info.kind != Kind.DESCRIPTOR:
-        key_held(frame, descriptor.layout, 0)
+        key_held(frame, descriptor_field(descriptor, 4, "layout"), 0)
     if info.kind == Kind.IM2COL_DESCRIPTOR:
         put_word(&frame.key, len(descriptor.shape))
     return key_array(frame, <PyObject*>base, TYPE_ONLY)
@@ -144,16 +163,16 @@ cdef int key_constant(Frame* frame, PyObject* value, int depth) except -1:
     """Values that compare equal but compile differently, such as 1 and True or 0.0 and -0.0, get different keys."""
     cdef double number
     if is_small_int(value):
-        return put_word(&frame.key, SMALL_INT | <uint64_t>small_int(value) << 8)
+        return put_word(&frame.key, TAG_INT | <uint64_t>small_int(value) << 8)
     if value == Py_None or value == Py_True or value == Py_False:
-        return put_byte(&frame.key, NONE if value == Py_None else TRUE if value == Py_True else FALSE)
+        return put_word(&frame.key, TAG_NONE if value == Py_None else TAG_TRUE if value == Py_True else TAG_FALSE)
     if Py_TYPE(value) == &PyUnicode_Type:
         return key_text(frame, <str>value)
     if Py_TYPE(value) == &PyFloat_Type:
         number = PyFloat_AS_DOUBLE(value)
         if number == number:  # every NaN prints, and so compiles, alike
-            put_byte(&frame.key, DOUBLE)
-            return put(&frame.key, &number, 8)
+            put_word(&frame.key, TAG_DOUBLE)
+            return put_bytes(&frame.key, &number, 8)
     return key_object(frame, <object>value, depth)
 
 
@@ -183,13 +202,16 @@ cdef int key_object(Frame* frame, value, int depth) except -1:
     return key_text(frame, text)
 
 
-cdef int key_sequence(Frame* frame, sequence, uint32_t token, int depth) except -1:
+cdef inline int key_sequence(Frame* frame, sequence, uint32_t token, int depth) except -1:
     cdef Py_ssize_t i = 0, size = Py_SIZE(<PyObject*>sequence)
     open_sequence(frame, <PyObject*>sequence, token, depth)
     while i < size:
         if Py_SIZE(<PyObject*>sequence) != size:
             raise RuntimeError("a list changed size during the launch")
-        key_held(frame, <object>items(sequence)[i], depth + 1)
+        if is_small_int(items(<PyObject*>sequence)[i]):
+            put_word(&frame.key, TAG_INT | <uint64_t>small_int(items(<PyObject*>sequence)[i]) << 8)
+        else:
+            key_held(frame, <object>items(<PyObject*>sequence)[i], depth + 1)
         i += 1
     return 0
 
@@ -201,17 +223,17 @@ cdef inline int key_held(Frame* frame, value, int depth) except -1:
 
 cdef inline int key_text(Frame* frame, str text) except -1:
     cdef uint64_t width = PyUnicode_KIND(text), length = PyUnicode_GET_LENGTH(text)
-    put_word(&frame.key, TEXT | width << 8 | length << 16)
-    return put(&frame.key, PyUnicode_DATA(text), width * length) if length else 0
+    put_word(&frame.key, TAG_TEXT | width << 8 | length << 16)
+    return put_bytes(&frame.key, PyUnicode_DATA(text), width * length)
 
 
 cdef inline int open_typed(Frame* frame, uint32_t token) except -1:
-    return put_word(&frame.key, TYPED | <uint64_t>token << 8)
+    return put_word(&frame.key, TAG_TYPED | <uint64_t>token << 8)
 
 
 cdef inline int open_sequence(Frame* frame, PyObject* sequence, uint32_t token, int depth) except -1:
     check_depth(depth)
-    put_word(&frame.key, LIST | <uint64_t>token << 8)
+    put_word(&frame.key, TAG_SEQUENCE | <uint64_t>token << 8)
     return put_word(&frame.key, Py_SIZE(sequence))
 
 
@@ -219,3 +241,13 @@ cdef int check_depth(int depth) except -1:
     if depth >= MAX_DEPTH:
         raise ValueError(f"tuples may be nested at most {MAX_DEPTH} deep")
     return 0
+
+
+cdef void read_again(PyObject** values, Py_ssize_t count, Reading reading) noexcept:
+    """After a callback. Of the plain values, only a tensor can have changed."""
+    cdef Py_ssize_t i
+    cdef uint64_t address
+    for i in range(count if reading.kinds != NULL else 0):
+        if reading.kinds[i] == DEVICE_TENSOR:
+            if unlikely(torch.data_ptr(tensor_handle(values[i]), &address) != 0 or address != reading.bits[i]):
+                reading.kinds[i] = NOT_PLAIN

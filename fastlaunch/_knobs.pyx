@@ -1,125 +1,166 @@
-"""Triton's process-wide state, which users may change between any two launches: the driver, knobs and hooks."""
+# Triton's process-wide state, which users may change between any two launches: the driver, knobs and hooks.
 
-from libc.stdlib cimport getenv
-from libc.string cimport strlen
+cdef struct Process:
+    uint64_t epoch
+    char** environment_end  # if a knob is read from the environment: where its next variable would go
+    char** environment
+    bint has_driver  # ours is the active one
+    bint has_foreign_driver
+    bint has_own_getters
+    bint has_stages_hook
+    uint32_t settings  # stands for the knobs that Triton puts in its key
 
-from fastlaunch import _current
 
-from fastlaunch._cpython cimport (Memo, Py_None, Py_SIZE, Py_TYPE, PyList_Type, attribute, instance_dict, item)
-from fastlaunch._current cimport current_device, current_stream
-from fastlaunch._frame cimport put, put_byte
-from fastlaunch._key cimport key_constant
-from fastlaunch._read cimport read_unsigned
+cdef struct Hooks:
+    uint64_t epoch
+    Py_ssize_t* enter_calls  # point to zero if calling the hook would do nothing
+    Py_ssize_t* exit_calls
+    PyObject* enter
+    PyObject* exit
 
-cdef struct Memos:
+
+cdef struct KnobMemos:
     Memo config, active, get_device, get_stream
-    Memo runtime, compilation, debug, mode, casts, stages
-    Memo enter, exit
-    Memo calls[2]
+    Memo runtime, compilation, debug, mode, casts, stages, environment
+    Memo enter, exit, enter_calls, exit_calls
 
-cdef Memos memos
-cdef dict jit_globals, knobs
+
+cdef Process process
+cdef Hooks hooks
+cdef KnobMemos knob_memos
+cdef dict jit_globals, knobs, environment_data = os.environ._data
 cdef object driver_type = None, hook_chain
-cdef bint has_stages_hook, has_casts_knob
-cdef object own_get_device = _current.get_device, own_get_stream = _current.get_stream
+cdef bint calls_stages_hook, has_casts_knob
+cdef object own_get_device = get_device, own_get_stream = get_stream
+cdef dict setting_tokens = {}
+cdef object last_debug = object(), last_mode = None, last_casts = None
 
 
-def configure(jit_module, knobs_module, driver_class, bint stages_hook, bint casts_knob):
-    global jit_globals, knobs, driver_type, hook_chain, has_stages_hook, has_casts_knob
+def configure_knobs(jit_module, knobs_module, driver_class, bint stages_hook, bint casts_knob):
+    global jit_globals, knobs, driver_type, hook_chain, calls_stages_hook, has_casts_knob
     jit_globals, knobs, hook_chain = vars(jit_module), vars(knobs_module), knobs_module.HookChain
-    driver_type, has_stages_hook, has_casts_knob = driver_class, stages_hook, casts_knob
+    driver_type, calls_stages_hook, has_casts_knob = driver_class, stages_hook, casts_knob
 
 
-cdef inline PyObject* read(Memo* memo, PyObject* owner, name) noexcept:
-    return attribute(memo, owner, instance_dict(owner), name) if owner != NULL else Py_None
-
-
-cdef inline PyObject* any_driver() noexcept:
-    return read(&memos.active, item(&memos.config, <PyObject*>jit_globals, "driver"), "_active")
-
-
-cdef PyObject* active_driver() noexcept:
-    """Triton's active driver if it is ours, else NULL."""
-    cdef PyObject* driver = any_driver()
-    return driver if <PyObject*>Py_TYPE(driver) == <PyObject*>driver_type else NULL
-
-
-cdef bint driver_is_foreign() noexcept:
-    cdef PyObject* driver = any_driver()
-    return driver != Py_None and <PyObject*>Py_TYPE(driver) != <PyObject*>driver_type
-
-
-cdef int read_place(PyObject* driver, int* device, void** stream) except -1:
-    """Ask the driver's getters for the current device and stream. With NULL, ask ours."""
-    if driver != NULL and not has_own_getters(driver):
-        owner = <object>driver
-        device[0] = owner.get_current_device()
-        stream[0] = <void*><size_t>read_unsigned(owner.get_current_stream(device[0]))
-    else:
-        device[0] = current_device()
-        stream[0] = current_stream(device[0])
-    return 0
-
-
-cdef inline bint has_own_getters(PyObject* driver) noexcept:
-    cdef PyObject* attributes = instance_dict(driver)
-    return (attribute(&memos.get_device, driver, attributes, "get_current_device") == <PyObject*>own_get_device
-            and attribute(&memos.get_stream, driver, attributes, "get_current_stream") == <PyObject*>own_get_stream)
+cdef inline PyObject* active_driver() noexcept:
+    return attribute(&knob_memos.active, item(&knob_memos.config, <PyObject*>jit_globals, "driver"), "_active")
 
 
 cdef inline PyObject* runtime_knobs() noexcept:
-    return item(&memos.runtime, <PyObject*>knobs, "runtime")
+    return item(&knob_memos.runtime, <PyObject*>knobs, "runtime")
+
+
+cdef inline PyObject* stages_hook() noexcept:
+    return attribute(&knob_memos.stages, runtime_knobs(), "add_stages_inspection_hook") if calls_stages_hook else Py_None
+
+
+cdef inline int refresh_process() except -1:
+    if unlikely(process.epoch != epoch or (process.environment_end != NULL and environment_has_grown())):
+        survey_process()
+    return 0
+
+
+cdef inline bint environment_has_grown() noexcept:
+    """`os.environ` is watched. This is for `os.putenv` and for C code."""
+    return environ != process.environment or process.environment_end[0] != NULL
+
+
+cdef uint32_t token_for(settings) except? 0:
+    """The same number for values that are the same as constants."""
+    cdef Frame* frame = take_frame()
+    try:
+        frame.spellings = NULL
+        key_constant(frame, <PyObject*>settings, 0)
+        return setting_tokens.setdefault(as_bytes(&frame.key), len(setting_tokens))
+    finally:
+        give_back(frame)
+
+
+cdef int survey_process() except -1:
+    global last_debug, last_mode, last_casts
+    cdef uint64_t surveyed = stamp()
+    cdef PyObject* compilation = item(&knob_memos.compilation, <PyObject*>knobs, "compilation")
+    debug = <object>attribute(&knob_memos.debug, runtime_knobs(), "debug")
+    mode = <object>attribute(&knob_memos.mode, compilation, "instrumentation_mode")
+    casts = casts_setting(compilation, &surveyed) if has_casts_knob and compilation != NULL else None
+    if debug is not last_debug or mode is not last_mode or casts is not last_casts:
+        process.settings = token_for((debug, mode, casts))
+        last_debug, last_mode, last_casts = debug, mode, casts
+
+    cdef PyObject* driver = active_driver()
+    process.has_driver = <PyObject*>Py_TYPE(driver) == <PyObject*>driver_type
+    process.has_foreign_driver = not process.has_driver and driver != Py_None
+    process.has_own_getters = not process.has_driver or (
+        attribute(&knob_memos.get_device, driver, "get_current_device") == <PyObject*>own_get_device
+        and attribute(&knob_memos.get_stream, driver, "get_current_stream") == <PyObject*>own_get_stream)
+    process.has_stages_hook = stages_hook() != Py_None
+    process.epoch = surveyed
+    return 0
+
+
+cdef object casts_setting(PyObject* compilation, uint64_t* surveyed):
+    """Unless it has been assigned, Triton reads this knob from the environment on every launch."""
+    cdef PyObject* assigned = item(&knob_memos.casts, instance_dict(compilation), "fpsan_homomorphic_casts")
+    cdef const char* text = getenv("TRITON_FPSAN_HOMOMORPHIC_CASTS") if assigned == NULL else NULL
+    process.environment_end = NULL
+    if assigned != NULL:
+        return <object>assigned
+    if text != NULL or environ == NULL:
+        surveyed[0] = 0  # a new value could take the place of this one unnoticed
+        return (<bytes>text,) if text != NULL else None
+    if surveyed[0]:
+        watch(<PyObject*>environment_data)
+        process.environment = process.environment_end = environ
+        while process.environment_end[0] != NULL:
+            process.environment_end += 1
+
+
+cdef inline int read_place(int* device, void** stream) except -1:
+    """The current device and stream, as the driver's getters give them. The process has just been refreshed."""
+    if unlikely(not process.has_own_getters):
+        return ask_getters(<object>active_driver(), device, stream)
+    device[0] = current_device()
+    return current_stream(device[0], stream)
+
+
+cdef int ask_getters(driver, int* device, void** stream) except -1:
+    device[0] = driver.get_current_device()
+    stream[0] = <void*><size_t>read_unsigned(driver.get_current_stream(device[0]))
+    return ensure_context(device[0])
 
 
 cdef object call_stages_hook():
     """What the hook adds to Triton's key, or None."""
-    if not has_stages_hook:
-        return None
-    hook = <object>read(&memos.stages, runtime_knobs(), "add_stages_inspection_hook")
+    hook = <object>stages_hook()
     if hook is None:
         return None
     _, pipeline = hook()
     return f"{pipeline}"
 
 
-cdef int key_knobs(Frame* frame) except -1:
-    debug = <object>read(&memos.debug, runtime_knobs(), "debug")
-    key_constant(frame, <PyObject*>debug, 0)
-    compilation = <object>item(&memos.compilation, <PyObject*>knobs, "compilation")
-    cdef PyObject* attributes = instance_dict(<PyObject*>compilation)
-    mode = <object>attribute(&memos.mode, <PyObject*>compilation, attributes, "instrumentation_mode")
-    key_constant(frame, <PyObject*>mode, 0)
-    return key_casts(frame, attributes) if has_casts_knob else 0
+cdef Py_ssize_t* calls_of(Memo* memo, PyObject* hook) noexcept:
+    if <PyObject*>Py_TYPE(hook) == <PyObject*>hook_chain:
+        return length_of(attribute(memo, hook, "calls"))
+    return &ZERO if hook == Py_None else &NOT_ZERO
 
 
-cdef int key_casts(Frame* frame, PyObject* attributes) except -1:
-    cdef PyObject* assigned = item(&memos.casts, attributes, "fpsan_homomorphic_casts") if attributes else NULL
-    put_byte(&frame.key, assigned != NULL)
-    if assigned != NULL:
-        value = <object>assigned
-        return key_constant(frame, <PyObject*>value, 0)
-    cdef const char* text = getenv("TRITON_FPSAN_HOMOMORPHIC_CASTS")
-    return put(&frame.key, text, strlen(text) + 1) if text != NULL else put_byte(&frame.key, 0)
+cdef void survey_hooks() noexcept:
+    hooks.epoch = stamp()
+    hooks.enter = attribute(&knob_memos.enter, runtime_knobs(), "launch_enter_hook")
+    hooks.exit = attribute(&knob_memos.exit, runtime_knobs(), "launch_exit_hook")
+    hooks.enter_calls = calls_of(&knob_memos.enter_calls, hooks.enter)
+    hooks.exit_calls = calls_of(&knob_memos.exit_calls, hooks.exit)
 
 
-cdef inline bint is_empty_chain(Memo* memo, PyObject* hook) noexcept:
-    if <PyObject*>Py_TYPE(hook) != <PyObject*>hook_chain:
-        return hook == Py_None
-    cdef PyObject* calls = read(memo, hook, "calls")
-    return Py_TYPE(calls) == &PyList_Type and Py_SIZE(calls) == 0
+cdef inline bint has_launch_hooks() noexcept:
+    """Afterwards, and until Python code runs, `hooks` is current."""
+    if unlikely(hooks.epoch != epoch):
+        survey_hooks()
+    return unlikely(hooks.enter_calls[0] | hooks.exit_calls[0] != 0)
 
 
-cdef bint is_idle(hook) noexcept:
-    """Whether calling the hook would do nothing."""
-    return is_empty_chain(&memos.calls[0], <PyObject*>hook)
-
-
-cdef tuple launch_hooks():
-    """The enter and exit hooks, or None if neither would do anything."""
-    cdef PyObject* runtime = runtime_knobs()
-    cdef PyObject* attributes = instance_dict(runtime)
-    cdef PyObject* enter = attribute(&memos.enter, runtime, attributes, "launch_enter_hook")
-    cdef PyObject* leave = attribute(&memos.exit, runtime, attributes, "launch_exit_hook")
-    if is_empty_chain(&memos.calls[0], enter) and is_empty_chain(&memos.calls[1], leave):
-        return None
-    return <object>enter, <object>leave
+cdef inline PyObject* unless_idle(PyObject* hook) noexcept:
+    """NULL if calling the hook is known to do nothing."""
+    if hook == Py_None or (not has_launch_hooks() and (hook == hooks.enter or hook == hooks.exit)):
+        return NULL
+    return hook

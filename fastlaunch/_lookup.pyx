@@ -1,50 +1,59 @@
-"""Look a key up without making a Python object of it."""
-
-cimport cython
-from libc.string cimport memcmp, memcpy, memset
-
-from fastlaunch._cpython cimport Py_None, Py_SIZE, items
-from fastlaunch._frame cimport reserve
-
+# Look a key up without making a Python object of it.
 
 cdef class Entry:
     """The base of what a table holds."""
 
+    cdef uint64_t hash
+    cdef bytes key
+    cdef const uint64_t* words  # of the key
+    cdef Entry next
 
-cdef inline uint64_t hash_key(Buffer* key) except? 0:
-    cdef uint64_t word, result = key.size
-    cdef Py_ssize_t at = 0
-    reserve(key, 8)
-    memset(key.data + key.size, 0, 8)
-    while at < key.size:
-        memcpy(&word, key.data + at, 8)
-        result = (result ^ word) * 0x9E3779B97F4A7C15ULL
+
+cdef inline uint64_t hash_key(Words* key) noexcept:
+    cdef uint64_t result = 0
+    cdef Py_ssize_t i
+    for i in range(key.size):
+        result = (result + key.data[i]) * 0x9E3779B97F4A7C15ULL
         result ^= result >> 32
-        at += 8
     return result
+
+
+cdef inline bint has_key(PyObject* entry, Words* key) noexcept:
+    cdef const uint64_t* words = (<Entry>entry).words
+    cdef Py_ssize_t i
+    if Py_SIZE(<PyObject*>(<Entry>entry).key) != 8 * key.size:
+        return False
+    for i in range(key.size):
+        if words[i] != key.data[i]:
+            return False
+    return True
+
+
+cdef inline PyObject* look_up(PyObject* table, Words* key) noexcept:
+    """The entry, or NULL."""
+    cdef PyObject* buckets = <PyObject*>(<Table>table).buckets
+    cdef PyObject* entry = items(buckets)[hash_key(key) & (Py_SIZE(buckets) - 1)]
+    while likely(entry != Py_None):
+        if likely(has_key(entry, key)):
+            return entry
+        entry = <PyObject*>(<Entry>entry).next
+    return NULL
 
 
 @cython.final
 cdef class Table:
+    cdef list buckets  # a power of two of them, each a chain of entries
+    cdef Py_ssize_t size
+
     def __cinit__(self):
         self.buckets = [None] * 4
 
-    cdef PyObject* find(self, Buffer* key) except? NULL:
-        """The entry, borrowed, or NULL."""
-        cdef uint64_t code = hash_key(key)
-        cdef PyObject* entry = items(self.buckets)[code & (Py_SIZE(<PyObject*>self.buckets) - 1)]
-        while entry != Py_None:
-            if ((<Entry>entry).hash == code and Py_SIZE(<PyObject*>(<Entry>entry).key) == key.size
-                    and memcmp(<char*>(<Entry>entry).key, key.data, key.size) == 0):
-                return entry
-            entry = <PyObject*>(<Entry>entry).next
-        return NULL
-
-    cdef int put(self, Buffer* key, Entry entry) except -1:
+    cdef int put(self, Words* key, Entry entry) except -1:
         """Add the entry, in place of any with the same key."""
         entry.hash = hash_key(key)
-        entry.key = (<char*>key.data)[:key.size]
-        cdef PyObject* old = self.find(key)
+        entry.key = as_bytes(key)
+        entry.words = <const uint64_t*><char*>entry.key
+        cdef PyObject* old = look_up(<PyObject*>self, key)
         if old != NULL:
             self.refill([other for other in self.entries() if <PyObject*>other != old])
         elif self.size >= len(self.buckets):

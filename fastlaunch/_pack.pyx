@@ -1,30 +1,43 @@
-"""Pack arguments into kernel parameters, byte for byte as Triton does."""
+# Pack arguments into kernel parameters, byte for byte as Triton does.
 
-cimport cython
-from cpython.float cimport PyFloat_AsDouble
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from libc.stdint cimport int64_t, uint32_t
-from libc.string cimport memcpy
+cdef enum SlotKind:
+    SLOT_SKIP, SLOT_POINTER, SLOT_SIGNED, SLOT_UNSIGNED, SLOT_BOOL, SLOT_FP16, SLOT_BF16, SLOT_FP32, SLOT_FP64
+    SLOT_TUPLE, SLOT_DESCRIPTOR, SLOT_RAW_MAP
 
-from fastlaunch import errors
 
-from fastlaunch._cpython cimport (Py_None, Py_SIZE, Py_TYPE, PyFloat_AS_DOUBLE, PyFloat_Pack2, PyFloat_Type,
-                                  is_small_int, items, small_int)
-from fastlaunch._cuda cimport CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CUDA_ERROR_INVALID_VALUE, check, cu
-from fastlaunch._frame cimport hold
-from fastlaunch._key cimport check_depth
-from fastlaunch._read cimport (Kind, Pointer, dtype_element, element_name, read_address, read_element, read_int,
-                               read_unsigned, tensor_address, tensor_on_device, type_info)
-from fastlaunch._tensormap cimport Fields, Template, TensorMap, encode
+# How to pack one argument or tuple element.
+cdef struct Slot:
+    uint8_t kind
+    uint8_t takes  # the Plain kind whose bits are the parameter as they are, or NEVER
+    uint8_t size  # in bytes
+    uint8_t element  # that an array must have, or 0 for any
+    int detail  # the length of a tuple, or the index of a template
+
+
+# The parameters of one launch while they are packed. Lives on the stack.
+cdef struct Packing:
+    void** params  # what the driver takes: a pointer to each parameter
+    uint64_t* cells  # one per parameter; only little-endian machines run CUDA
+    char* maps  # where the next tensor map goes
+    Py_ssize_t count
+    Slot* slot  # the next one
+    Frame* frame  # is given, to hold, the arrays that have a stream of their own
+    PyObject* arrays  # NULL, or a list that is given (parameter index, array, address, is a tensor map)
+
 
 cdef enum:
-    SKIP, POINTER, SIGNED, UNSIGNED, BOOLEAN, FP16, BF16, FP32, FP64, TUPLE, DESCRIPTOR, RAW_MAP
+    NEVER = 255
 
-SCALARS = {
-    "i1": (BOOLEAN, 1), "i8": (SIGNED, 1), "i16": (SIGNED, 2), "i32": (SIGNED, 4), "i64": (SIGNED, 8),
-    "u1": (BOOLEAN, 1), "u8": (UNSIGNED, 1), "u16": (UNSIGNED, 2), "u32": (UNSIGNED, 4), "u64": (UNSIGNED, 8),
-    "fp16": (FP16, 2), "bf16": (BF16, 2), "fp32": (FP32, 4), "f32": (FP32, 4), "fp64": (FP64, 8),
-    "nvTmaDesc": (RAW_MAP, TENSOR_MAP_BYTES),
+# By Triton's name: the kind of slot, what it takes as it is, and its size.
+cdef dict SCALARS = {
+    "i1": (SLOT_BOOL, PLAIN_BOOL, 1), "u1": (SLOT_BOOL, PLAIN_BOOL, 1),
+    "i8": (SLOT_SIGNED, NEVER, 1), "i16": (SLOT_SIGNED, NEVER, 2),
+    "i32": (SLOT_SIGNED, PLAIN_INT, 4), "i64": (SLOT_SIGNED, PLAIN_INT, 8),
+    "u8": (SLOT_UNSIGNED, NEVER, 1), "u16": (SLOT_UNSIGNED, NEVER, 2),
+    "u32": (SLOT_UNSIGNED, NEVER, 4), "u64": (SLOT_UNSIGNED, NEVER, 8),
+    "fp16": (SLOT_FP16, NEVER, 2), "bf16": (SLOT_BF16, NEVER, 2), "fp64": (SLOT_FP64, NEVER, 8),
+    "fp32": (SLOT_FP32, PLAIN_FLOAT, 4), "f32": (SLOT_FP32, PLAIN_FLOAT, 4),
+    "nvTmaDesc": (SLOT_RAW_MAP, NEVER, TENSOR_MAP_BYTES),
 }
 
 
@@ -37,6 +50,13 @@ cdef class Layout:
     `typed`, an array must have the element type that its pointer names.
     """
 
+    cdef readonly str name
+    cdef readonly list sizes  # of the parameters
+    cdef Slot* slots
+    cdef list labels, templates
+    cdef Py_ssize_t arguments, required, most  # constexprs at the end may be left out
+    cdef Py_ssize_t parameters, maps, space
+
     def __init__(self, str name not None, dict signature not None, int hidden=0, Py_ssize_t most=0, bint typed=False):
         cdef list slots = []
         self.name, self.labels, self.templates, self.sizes = name, [], [], []
@@ -47,22 +67,13 @@ cdef class Layout:
             flatten(self, slots, str(label), declared, typed, 0)
         self.sizes += [8] * hidden
         self.parameters, self.most = len(self.sizes), max(most, self.arguments)
-        self.slots = <Slot*>PyMem_Malloc(len(slots) * sizeof(Slot))
-        if self.slots == NULL:
-            raise MemoryError
+        self.space = 16 * self.parameters + (MAP_STRIDE * self.maps + TENSOR_MAP_BYTES if self.maps else 0)
+        self.slots = <Slot*>allocate(len(slots) * sizeof(Slot))
         for index, slot in enumerate(slots):
-            self.slots[index] = Slot(slot[0], slot[1], slot[2], slot[3])
+            self.slots[index] = Slot(slot[0], slot[1], slot[2], slot[3], slot[4])
 
     def __dealloc__(self):
-        PyMem_Free(self.slots)
-
-    cdef int pack(self, Packing* packing, PyObject** values, Py_ssize_t count) except -1:
-        if not self.required <= count <= self.most:
-            raise TypeError(f"{self.name}: takes {self.arguments} arguments, but {count} were given")
-        try:
-            return pack_values(self, packing, values, self.required)
-        except Exception as error:
-            raise errors.blame(error, self.name, self.labels[packing.slot - 1 - self.slots])
+        PyMem_RawFree(self.slots)
 
 
 cdef int flatten(Layout layout, list slots, str label, declared, bint typed, int depth) except -1:
@@ -70,28 +81,28 @@ cdef int flatten(Layout layout, list slots, str label, declared, bint typed, int
     layout.labels.append(label)
     if isinstance(declared, tuple):
         check_depth(depth)
-        slots.append((TUPLE, 0, 0, len(declared)))
+        slots.append((SLOT_TUPLE, NEVER, 0, 0, len(declared)))
         for index, part in enumerate(declared):
             flatten(layout, slots, f"{label}[{index}]", part, typed, depth + 1)
     elif isinstance(declared, Template):
         template = declared
-        slots.append((DESCRIPTOR, 0, 0, len(layout.templates)))
+        slots.append((SLOT_DESCRIPTOR, NEVER, 0, 0, len(layout.templates)))
         layout.templates.append(template)
         layout.maps += template.mapped
         layout.sizes += [TENSOR_MAP_BYTES] if template.mapped else [8] * (1 + 2 * template.rank)
         layout.sizes += [1] * (0 if template.mapped else 1 + template.has_tf32)
         layout.sizes += [4] * template.rank + [8] * template.rank
     elif declared == "constexpr":
-        slots.append((SKIP, 0, 0, 0))
+        slots.append((SLOT_SKIP, NEVER, 0, 0, 0))
     elif declared in SCALARS:
         slots.append((*SCALARS[declared], 0, 0))
         layout.maps += declared == "nvTmaDesc"
-        layout.sizes.append(SCALARS[declared][1])
+        layout.sizes.append(SCALARS[declared][2])
     elif declared.startswith("*"):
         element = dtype_element(declared[1:].removeprefix("k")) if typed and declared != "*void" else None
         if element == 0:
             raise ValueError(f"{layout.name}: argument '{label}': unknown element type in {declared!r}")
-        slots.append((POINTER, 8, element or 0, 0))
+        slots.append((SLOT_POINTER, NEVER if element else DEVICE_TENSOR, 8, element or 0, 0))
         layout.sizes.append(8)
     else:
         raise (ValueError if typed else errors.unknown_scalar)(
@@ -107,26 +118,62 @@ cdef inline int push(Packing* packing, uint64_t bits) noexcept:
     return 0
 
 
-cdef int pack_values(Layout layout, Packing* packing, PyObject** values, Py_ssize_t count) except -1:
-    cdef Py_ssize_t i
-    cdef Slot* slot
-    cdef PyObject* value
+cdef inline void begin_packing(Packing* packing, Layout layout, void* space) noexcept:
+    """`space` has `layout.space` bytes."""
+    packing.params = <void**>space
+    packing.cells = <uint64_t*>space + layout.parameters
+    packing.maps = <char*>((<size_t>(packing.cells + layout.parameters) + TENSOR_MAP_BYTES - 1) & -TENSOR_MAP_BYTES)
+    packing.count = 0
+    packing.slot = layout.slots
+    packing.arrays = NULL
+
+
+cdef inline int pack(Layout layout, Packing* packing, PyObject** values, Py_ssize_t count, Reading reading) except -1:
+    cdef Py_ssize_t i, packed = packing.count
+    cdef Slot* slot = packing.slot
+    cdef uint64_t* cells = packing.cells
+    cdef void** params = packing.params
     for i in range(count):
-        slot, value = packing.slot, values[i]
-        packing.slot = slot + 1
-        if slot.kind == POINTER:
-            pack_pointer(packing, value, slot.element)
-        elif slot.kind == SIGNED:
-            push(packing, small_int(value) if is_small_int(value) and slot.size >= 4 else signed_int(value, slot.size))
-        elif slot.kind == TUPLE:
-            pack_tuple(layout, packing, <object>value, slot.detail)
-        elif slot.kind == DESCRIPTOR:
-            pack_descriptor(packing, <object>value, <Template>layout.templates[slot.detail])
-        elif slot.kind == RAW_MAP:
-            pack_raw_map(packing, <object>value)
-        elif slot.kind != SKIP:
-            push(packing, scalar(value, slot))
+        if likely(reading.kinds[i] == slot.takes):
+            cells[packed] = reading.bits[i]
+            params[packed] = &cells[packed]
+            packed += 1
+        elif slot.kind != SLOT_SKIP:
+            packing.count, packing.slot = packed, slot
+            pack_other(layout, packing, values[i])
+            packed, slot = packing.count, packing.slot - 1
+        slot += 1
+    packing.count, packing.slot = packed, slot
     return 0
+
+
+cdef int read_and_pack(Layout layout, Packing* packing, PyObject** values, Py_ssize_t count) except -1:
+    cdef Reading reading = Reading(<uint64_t*>alloca(8 * count), <uint8_t*>alloca(count))
+    cdef Py_ssize_t i
+    cdef int element
+    for i in range(count):
+        reading.kinds[i] = read_plain(values[i], &reading.bits[i], &element) if packing.arrays == NULL else NOT_PLAIN
+    return pack(layout, packing, values, count, reading)
+
+
+cdef int pack_other(Layout layout, Packing* packing, PyObject* value) except -1:
+    cdef Slot* slot = packing.slot
+    packing.slot = slot + 1
+    try:
+        if slot.kind == SLOT_POINTER:
+            return pack_pointer(packing, value, slot.element)
+        if slot.kind == SLOT_DESCRIPTOR:
+            return pack_descriptor(packing, <object>value, <Template>layout.templates[slot.detail])
+        if slot.kind == SLOT_RAW_MAP:
+            return pack_raw_map(packing, <object>value)
+        if slot.kind != SLOT_TUPLE:
+            return push(packing, scalar_bits(value, slot))
+        parts = <object>value if isinstance(<object>value, tuple) else tuple(<object>value)
+        if Py_SIZE(<PyObject*>parts) != slot.detail:
+            raise TypeError(f"expected a tuple of {slot.detail}, got one of {len(parts)}")
+    except Exception as error:
+        raise errors.blame(error, layout.name, layout.labels[slot - layout.slots])
+    return read_and_pack(layout, packing, tuple_items(<PyObject*>parts), slot.detail)
 
 
 cdef inline int64_t fit(int64_t number, int size) except? -1:
@@ -135,15 +182,13 @@ cdef inline int64_t fit(int64_t number, int size) except? -1:
     return number
 
 
-cdef int64_t signed_int(PyObject* value, int size) except? -1:
-    return fit(read_int(value), size)
-
-
-cdef uint64_t scalar(PyObject* value, Slot* slot) except? -1:
+cdef uint64_t scalar_bits(PyObject* value, Slot* slot) except? -1:
     cdef uint64_t bits = 0
-    if slot.kind == BOOLEAN:
+    if slot.kind == SLOT_BOOL:
         return read_int(value)
-    if slot.kind == UNSIGNED:
+    if slot.kind == SLOT_SIGNED:
+        return fit(read_int(value), slot.size)
+    if slot.kind == SLOT_UNSIGNED:
         bits = read_unsigned(<object>value)
         if slot.size < 8 and bits >> (8 * slot.size):
             raise OverflowError(f"{bits} does not fit u{8 * slot.size}")
@@ -151,13 +196,13 @@ cdef uint64_t scalar(PyObject* value, Slot* slot) except? -1:
     cdef double wide = PyFloat_AS_DOUBLE(value) if Py_TYPE(value) == &PyFloat_Type else PyFloat_AsDouble(<object>value)
     cdef float narrow = <float>wide
     cdef uint32_t narrow_bits
-    if slot.kind == FP16:
+    if slot.kind == SLOT_FP16:
         PyFloat_Pack2(wide, <char*>&bits, 1)
-    elif slot.kind == FP64:
+    elif slot.kind == SLOT_FP64:
         memcpy(&bits, &wide, 8)
     else:
         memcpy(&narrow_bits, &narrow, 4)
-        bits = narrow_bits >> 16 if slot.kind == BF16 else narrow_bits  # Triton truncates to bf16
+        bits = narrow_bits >> 16 if slot.kind == SLOT_BF16 else narrow_bits  # Triton truncates to bf16
     return bits
 
 
@@ -171,7 +216,7 @@ cdef inline int device_address(Packing* packing, PyObject* array, bint is_map, u
     else:
         on_device = read_address(array, address)
         if kind == Kind.POINTER and (<Pointer>array).home is not None:
-            hold(packing.frame, <object>array)
+            hold(packing.frame, array)
     if packing.arrays != NULL:
         (<list>packing.arrays).append((packing.count, <object>array, address[0], is_map))
     return ask_driver(address) if not on_device and address[0] != 0 else 0
@@ -203,14 +248,6 @@ cdef int check_element(PyObject* array, int expected) except -1:
     return 0
 
 
-cdef int pack_tuple(Layout layout, Packing* packing, sequence, Py_ssize_t length) except -1:
-    if not isinstance(sequence, tuple):
-        sequence = tuple(sequence)
-    if Py_SIZE(<PyObject*>sequence) != length:
-        raise TypeError(f"expected a tuple of {length}, got one of {len(sequence)}")
-    return pack_values(layout, packing, items(sequence), length)
-
-
 cdef inline void* push_map(Packing* packing) noexcept:
     cdef void* place = packing.maps
     packing.maps += MAP_STRIDE
@@ -220,17 +257,17 @@ cdef inline void* push_map(Packing* packing) noexcept:
 
 
 cdef int pack_descriptor(Packing* packing, descriptor, Template template) except -1:
-    cdef Fields fields
+    cdef DescriptorFields fields
     cdef TensorMap* tensor_map
     cdef uint64_t address
     cdef int i
-    base = descriptor.base
+    base = descriptor_field(descriptor, 0, "base")
     template.read(descriptor, &fields)
     if template.mapped:
         device_address(packing, <PyObject*>base, True, &address)
         tensor_map = <TensorMap*>push_map(packing)
         template.fill(tensor_map, descriptor, &fields)
-        encode(tensor_map, address)
+        encode_map(tensor_map, address)
     else:
         pack_pointer(packing, <PyObject*>base, 0)
         for i in range(template.rank):

@@ -1,16 +1,10 @@
-"""Replay one recording: allocate, rewrite the nodes whose pointers changed, and launch the graph."""
+# Replay one recording: allocate, rewrite the nodes whose pointers changed, and launch the graph.
 
-cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from libc.stdint cimport int32_t
-from libc.string cimport memcmp, memcpy
-
-from fastlaunch._call cimport as_tuple
-from fastlaunch._cpython cimport alloca, items
-from fastlaunch._cuda cimport KernelNodeParams, check, cu
-from fastlaunch._frame cimport give_back, hold, put, put_word, take_frame
-from fastlaunch._launch cimport Packed
-from fastlaunch._read cimport Kind, read_address, tensor_address, tensor_dtype, tensor_handle, torch, type_info
+# One parameter that points into a region: an argument, or memory that each replay allocates.
+cdef struct Patch:
+    Py_ssize_t launch, parameter, region
+    int64_t offset
+    bint is_map
 
 
 cdef int key_tensor(Frame* frame, PyObject* tensor, bint grad, uint64_t* span) except -1:
@@ -60,29 +54,40 @@ cdef bint key_outside(Frame* frame, tuple references, bint grad) except -1:
         else:
             read_address(<PyObject*>tensor, span)
             text = repr((tensor.dtype, tensor.shape, tensor.stride(), grad and tensor.requires_grad)).encode()
-            put(&frame.key, <char*>text, len(text))
+            put_bytes(&frame.key, <char*>text, len(text))
         put_word(&frame.key, span[0])
     return True
 
 
 @cython.final
 cdef class Recording:
-    """The regions are the tensor arguments, then the `allocations`, each made by `allocate(*allocation)`.
+    """The regions are the tensor arguments, then the `allocations`, each made by `allocator(*allocation)`.
 
     `patches` are (launch, parameter, region, offset, is a tensor map). `outside` are weak references to the other
     tensors that the launches use. `result` is the index of the region to return, or makes the result from them all.
     """
 
-    def __init__(self, launches, executable, patches, Py_ssize_t arguments, allocate, allocations, outside, bint grad,
+    cdef tuple launches
+    cdef object executable
+    cdef void* handle
+    cdef void** nodes
+    cdef Patch* patches  # in the order of the launches
+    cdef Py_ssize_t patch_count, regions
+    cdef uint64_t* addresses  # of the regions, as the graph has them now
+    cdef bint in_doubt  # an update failed part of the way
+    cdef cython.pymutex lock
+    cdef tuple allocations, outside
+    cdef bytes outside_key
+    cdef object allocator, result
+
+    def __init__(self, launches, executable, patches, Py_ssize_t arguments, allocator, allocations, outside, bint grad,
                  result):
         self.launches, self.executable, self.handle = tuple(launches), executable, <void*><size_t>executable.handle
-        self.allocate, self.allocations, self.outside, self.result = allocate, tuple(allocations), tuple(outside), result
+        self.allocator, self.allocations, self.outside, self.result = allocator, tuple(allocations), tuple(outside), result
         self.patch_count, self.regions, self.in_doubt = len(patches), arguments + len(allocations), True
-        self.nodes = <void**>PyMem_Malloc(len(launches) * sizeof(void*))
-        self.patches = <Patch*>PyMem_Malloc(self.patch_count * sizeof(Patch))
-        self.addresses = <uint64_t*>PyMem_Malloc(self.regions * sizeof(uint64_t))
-        if self.nodes == NULL or self.patches == NULL or self.addresses == NULL:
-            raise MemoryError
+        self.nodes = <void**>allocate(len(launches) * sizeof(void*))
+        self.patches = <Patch*>allocate(self.patch_count * sizeof(Patch))
+        self.addresses = <uint64_t*>allocate(self.regions * sizeof(uint64_t))
         for index, node in enumerate(executable.nodes):
             self.nodes[index] = <void*><size_t>node
         for index, patch in enumerate(sorted(patches)):
@@ -90,19 +95,19 @@ cdef class Recording:
         cdef Frame* frame = take_frame()
         try:
             key_outside(frame, self.outside, grad)
-            self.outside_key = (<char*>frame.key.data)[:frame.key.size] if frame.key.size else b""
+            self.outside_key = as_bytes(&frame.key)
         finally:
             give_back(frame)
 
     def __dealloc__(self):
-        PyMem_Free(self.nodes)
-        PyMem_Free(self.patches)
-        PyMem_Free(self.addresses)
+        PyMem_RawFree(self.nodes)
+        PyMem_RawFree(self.patches)
+        PyMem_RawFree(self.addresses)
 
     cdef bint is_current(self, Frame* frame, bint grad) except -1:
         """Whether every outside tensor is alive, and where and as it was."""
         cdef Py_ssize_t start = frame.key.size, size = len(self.outside_key)
-        cdef bint same = (key_outside(frame, self.outside, grad) and frame.key.size - start == size
+        cdef bint same = (key_outside(frame, self.outside, grad) and 8 * (frame.key.size - start) == size
                           and (size == 0 or memcmp(frame.key.data + start, <char*>self.outside_key, size) == 0))
         frame.key.size = start
         return same
@@ -115,13 +120,13 @@ cdef class Recording:
         # Temporaries come from torch's allocator on the current stream, as in a plain call. So replays on other
         # streams get other memory, and a later one on this stream reuses it only after this one has run.
         for allocation in self.allocations:
-            hold(frame, self.allocate(*<tuple>allocation))
+            keep(frame, self.allocator(*<tuple>allocation))
         cdef PyObject** regions = <PyObject**>frame.held.data
         for i in range(self.regions):
             tensor_address(regions[i], &addresses[i])
         if len(self.launches):
             with self.lock:  # a launch uses the parameters that the graph has at that moment
-                self.update(addresses)
+                self.rewrite(addresses)
                 with nogil:
                     status = cu.cuGraphLaunch(self.handle, stream)
             check(status, "cuGraphLaunch")
@@ -129,14 +134,14 @@ cdef class Recording:
             return <object>regions[<Py_ssize_t>self.result]
         return self.result(as_tuple(regions, self.regions)) if self.result is not None else None
 
-    cdef int update(self, uint64_t* addresses) except -1:
+    cdef int rewrite(self, uint64_t* addresses) except -1:
         cdef Patch* patch = self.patches
         cdef Patch* end = patch + self.patch_count
         cdef bint every = self.in_doubt, changed = False
         cdef PyObject* packed
         self.in_doubt = True
         while patch != end:
-            packed = items(self.launches)[patch.launch]
+            packed = tuple_items(<PyObject*>self.launches)[patch.launch]
             if every or addresses[patch.region] != self.addresses[patch.region]:
                 (<Packed>packed).retarget(patch.parameter, addresses[patch.region] + patch.offset, patch.is_map)
                 changed = True

@@ -1,11 +1,34 @@
-"""Encode TMA tensor maps. That is cheaper than looking one up, so every launch does it."""
+# Encode TMA tensor maps. That is cheaper than looking one up, so every launch does it.
 
-cimport cython
+cdef enum:
+    MAX_RANK = 5
+    MAP_STRIDE = 384  # sizeof(TensorMap), rounded up to keep the next one aligned
 
-from fastlaunch._cpython cimport Py_SIZE, PyObject, PySequence_Fast, items
-from fastlaunch._cuda cimport (CU_TENSOR_MAP_DATA_TYPE_TFLOAT32, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, TENSOR_MAP_BYTES, cu, fail)
-from fastlaunch._read cimport read_int
+
+# The arguments of the driver's encoder, innermost dimension first.
+cdef struct Geometry:
+    int rank, element_type, element_size, swizzle, fill
+    bint im2col, fix_small
+    uint64_t extents[MAX_RANK]
+    uint64_t strides[MAX_RANK]  # in bytes, from the second dimension on
+    uint32_t box[MAX_RANK]
+    uint32_t steps[MAX_RANK]
+    int lower[MAX_RANK]
+    int upper[MAX_RANK]
+
+
+# An encoded map, with all that is needed to encode it for another address.
+cdef struct TensorMap:
+    uint64_t words[16]
+    Geometry geometry
+
+
+# What a launch reads from a descriptor, outermost dimension first.
+cdef struct DescriptorFields:
+    int64_t shape[MAX_RANK]
+    int64_t strides[MAX_RANK]
+    bint nan_padding, tf32
+
 
 assert sizeof(TensorMap) <= MAP_STRIDE
 
@@ -16,6 +39,10 @@ cdef class Template:
 
     Without a `box` the kernel takes a plain pointer and no map, as before Hopper.
     """
+
+    cdef Geometry fixed
+    cdef readonly int rank
+    cdef bint mapped, has_tf32, fp4_padded, pass_padded_shape
 
     def __init__(self, int rank, *, box=None, int element_type=0, int element_size=0, int swizzle=0, bint im2col=False,
                  bint fp4_padded=False, bint pass_padded_shape=False, bint has_tf32=False, bint fix_small=False):
@@ -31,15 +58,15 @@ cdef class Template:
         if self.mapped:
             read_reversed(box, "block shape", 2 if im2col else rank, <int*>self.fixed.box)
 
-    cdef int read(self, descriptor, Fields* fields) except -1:
-        read_ints(descriptor.shape, "shape", self.rank, fields.shape)
-        read_ints(descriptor.strides, "strides", self.rank, fields.strides)
-        padding = descriptor.padding
+    cdef int read(self, descriptor, DescriptorFields* fields) except -1:
+        read_ints(descriptor_field(descriptor, 1, "shape"), "shape", self.rank, fields.shape)
+        read_ints(descriptor_field(descriptor, 2, "strides"), "strides", self.rank, fields.strides)
+        padding = descriptor_field(descriptor, 4, "padding")
         fields.nan_padding = padding is not "zero" and padding == "nan"
-        fields.tf32 = self.has_tf32 and descriptor.round_f32_to_tf32
+        fields.tf32 = self.has_tf32 and descriptor_field(descriptor, 5, "round_f32_to_tf32")
         return 0
 
-    cdef int fill(self, TensorMap* tensor_map, descriptor, Fields* fields) except -1:
+    cdef int fill(self, TensorMap* tensor_map, descriptor, DescriptorFields* fields) except -1:
         """Set the map's geometry, and leave in `fields` the shape that the kernel is told."""
         cdef Geometry* geometry = &tensor_map.geometry
         cdef int i, last = self.rank - 1
@@ -68,25 +95,27 @@ cdef class Template:
         """The bytes of the map."""
         cdef char space[MAP_STRIDE + TENSOR_MAP_BYTES]
         cdef TensorMap* tensor_map = <TensorMap*>((<size_t>space + TENSOR_MAP_BYTES - 1) & -TENSOR_MAP_BYTES)
-        cdef Fields fields
+        cdef DescriptorFields fields
         self.read(descriptor, &fields)
         self.fill(tensor_map, descriptor, &fields)
-        encode(tensor_map, address)
+        encode_map(tensor_map, address)
         return (<char*>tensor_map)[:TENSOR_MAP_BYTES]
 
 
-cdef int read_ints(sequence, name, Py_ssize_t count, int64_t* out) except -1:
+cdef inline int read_ints(sequence, name, Py_ssize_t count, int64_t* out) except -1:
     cdef Py_ssize_t i
-    if not isinstance(sequence, (tuple, list)):  # PySequence_Fast would copy a torch.Size
+    if unlikely(not isinstance(sequence, (tuple, list))):  # PySequence_Fast would copy a torch.Size
         sequence = PySequence_Fast(sequence, "the fields of a tensor descriptor must be sequences")
-    for i in range(count + 1):
-        # Checked each time, because an element's __index__ can change a list.
-        if Py_SIZE(<PyObject*>sequence) != count:
-            raise RuntimeError(f"rank mismatch: {name} {list(sequence)} must have {count} entries")
+    for i in range(count or 1):
+        if unlikely(Py_SIZE(<PyObject*>sequence) != count):  # each time: an element's __index__ can change a list
+            refuse_rank(sequence, name, count)
         if i < count:
-            value = <object>items(sequence)[i]
-            out[i] = read_int(<PyObject*>value)
+            out[i] = read_int(items(<PyObject*>sequence)[i])
     return 0
+
+
+cdef int refuse_rank(sequence, name, Py_ssize_t count) except -1:
+    raise RuntimeError(f"rank mismatch: {name} {list(sequence)} must have {count} entries")
 
 
 cdef int read_reversed(sequence, name, int count, int* out) except -1:
@@ -100,7 +129,7 @@ cdef int read_reversed(sequence, name, int count, int* out) except -1:
     return 0
 
 
-cdef int encode(TensorMap* tensor_map, uint64_t address) except -1:
+cdef int encode_map(TensorMap* tensor_map, uint64_t address) except -1:
     cdef Geometry* g = &tensor_map.geometry
     cdef int status
     if g.im2col:
@@ -112,14 +141,14 @@ cdef int encode(TensorMap* tensor_map, uint64_t address) except -1:
             tensor_map, g.element_type, g.rank, address, g.extents, g.strides, g.box,
             g.steps, CU_TENSOR_MAP_INTERLEAVE_NONE, g.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, g.fill)
     if status != 0:
-        fail(status, explain(g, address))
-    if g.fix_small and not g.im2col and is_small(g):
+        fail(status, explain_map(g, address))
+    if g.fix_small and not g.im2col and is_small_tensor(g):
         # Drivers up to 13.1 set a flag that is wrong for tensors under 128 KiB.
         tensor_map.words[1] &= ~(1ULL << 21)
     return 0
 
 
-cdef inline bint is_small(Geometry* g) noexcept:
+cdef inline bint is_small_tensor(Geometry* g) noexcept:
     cdef double span = 1 + (g.extents[0] - 1.0) * g.element_size  # a double cannot overflow
     cdef int i
     for i in range(1, g.rank):
@@ -127,7 +156,7 @@ cdef inline bint is_small(Geometry* g) noexcept:
     return span < 128 * 1024
 
 
-cdef str explain(Geometry* g, uint64_t address):
+cdef str explain_map(Geometry* g, uint64_t address):
     shape = [<int64_t>g.extents[i] for i in range(g.rank)]
     strides = [<int64_t>g.strides[i] for i in range(g.rank - 1)]
     box = [g.box[i] for i in range(2 if g.im2col else g.rank)]

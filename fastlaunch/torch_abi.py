@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 _TENSOR_FUNCTIONS = ("data_ptr", "dtype", "device_type", "device_index", "dim", "sizes", "strides")
-_GET_DEVICE = "_ZN3c104cuda9GetDeviceEPa"  # cudaError_t c10::cuda::GetDevice(int8_t*)
 
-Getters = tuple[Callable[[], int] | None, Callable[[int], int] | None, Callable[[int], Any] | None, int, int]
+Getters = tuple[Callable[[], int] | None, Callable[[int], int] | None, Callable[[int], Any] | None, int]
 
 
 def imported() -> Any:
@@ -33,18 +32,17 @@ def _address(torch: Any, symbol: str) -> int:
 
 
 def current_getters() -> Getters | None:
-    """The arguments for `_current.follow`, or None if it is too early to tell."""
+    """The arguments for `_core.follow`, or None if it is too early to tell."""
     if imported() is None:
         return None
     torch = with_cuda()
     if torch is None:
-        return None, None, None, 0, 0
-    torch.cuda.init()  # the C functions assume that this has run
+        return None, None, None, 0
+    torch.cuda.init()  # the C function assumes that this has run
     return (
         torch.cuda.current_device,
         torch._C._cuda_getCurrentRawStream,
         lambda raw: torch.cuda.stream(torch.cuda.ExternalStream(raw) if raw else torch.cuda.default_stream()),
-        _address(torch, _GET_DEVICE),
         _address(torch, "aoti_torch_get_current_cuda_stream"),
     )
 
@@ -58,7 +56,7 @@ def is_plain_tensor(cls: type) -> bool:
 
 
 def tensor_access() -> tuple[int, list[int]] | None:
-    """The arguments for `_read.attach_torch`, or None if this torch cannot be read in C.
+    """The arguments for `_core.attach_torch`, or None if this torch cannot be read in C.
 
     The offset of the C++ tensor inside the Python object differs between versions, so it is found by its value, and
     the result is checked against `data_ptr()`.

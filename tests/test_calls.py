@@ -122,11 +122,14 @@ def test_a_grid_callable_sees_the_parameters_and_its_edits_reach_the_kernel(driv
         (lambda kernel: kernel[(1,)](X, Y, OUT, 5, n=5), "'n'"),
         (lambda kernel: kernel[(1,)](X, Y, OUT, 5, grid=(2,)), "'grid'"),
         (lambda kernel: kernel[(1,)](X, Y, OUT, 5, num_wraps=4), "num_wraps"),
-        (lambda kernel: kernel.run(X, Y, OUT, 5, grid=(1,)), "'warmup'"),
     ],
 )
 def test_a_wrong_call(driver, bad, word):
     same_error(driver, make, good, bad, "add", word)
+
+
+def test_run_without_warmup_is_refused(driver):
+    same_error(driver, make, good, lambda kernel: kernel.run(X, Y, OUT, 5, grid=(1,)), "'warmup'")
 
 
 def test_run_can_be_called_directly(driver):

@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 from triton.runtime import _allocation
 
 import fastlaunch
-from fastlaunch import _cuda
+from fastlaunch import _core
 from fastlaunch.glue import protocol, versions
 
 from kernels import OUT, X, Y, add, copy_tile, descriptor, made_from
@@ -183,7 +183,7 @@ def test_a_launcher_captured_before_install_still_takes_descriptors(driver):
 
 
 def test_structs_and_constants_match_cuda_h(tmp_path):
-    checks = [f'_Static_assert({expression} == {value}, "{expression}");' for expression, value in _cuda.layout().items()]
+    checks = [f'_Static_assert({expression} == {value}, "{expression}");' for expression, value in _core.cuda_layout().items()]
     (tmp_path / "check.c").write_text("\n".join(["#include <stddef.h>", '#include "cuda.h"', *checks]))
     include = Path(nvidia.__file__).with_name("include")
     result = subprocess.run(["cc", "-fsyntax-only", f"-I{include}", tmp_path / "check.c"], capture_output=True, text=True)

@@ -40,7 +40,8 @@ def test_sixteen_threads_each_launch_their_own_arguments(fast, interface):
         list(pool.map(work, range(16)))
     seen = {(launch.device, launch.stream, launch.grid[0], launch.integer(3)) for launch in fast.take()}
     sizes = [(thread, 1000 * thread + 2 * step + 3) for thread in range(16) for step in range(50)]
-    assert seen == {(thread % 4, thread + 100, n, n) for thread, n in sizes} and total("fast") >= 16 * 49
+    assert seen == {(thread % 4, thread + 100, n, n) for thread, n in sizes}
+    assert total("fast") >= 16 * 46  # as in Triton, each of a device's four threads may compile, and displace the others
 
 
 def test_a_threads_first_cuda_call_is_a_launch_on_its_own_device(fast):

@@ -353,9 +353,9 @@ def test_arguments_that_cannot_be_keyed_or_are_changed(new):
 def test_foreign_gpu_work_is_noticed_by_the_capture(new):
     x = new()
     handle, caught = fastlaunch.prepare(mix, x, x, x, SIZE, 1.0), []
-    fastlaunch._launch.intercept(caught.append)
+    fastlaunch._core.intercept(caught.append)
     handle[(1,)](x, x, x, SIZE, 1.0)
-    fastlaunch._launch.intercept(None)
+    fastlaunch._core.intercept(None)
     expected = x * 2**4
     graphed = fastlaunch.graph(lambda: caught[0].launch(triton.runtime.driver.active.get_current_stream(0)))
     for _ in range(4):
@@ -392,7 +392,7 @@ def test_a_stream_that_is_already_capturing(new):
     graphed = fastlaunch.graph(lambda x, out: mixed(x, x, out=out))
     for _ in range(3):
         graphed(x, out)
-    with capture.capturing() as captured, fastlaunch._current.on_stream(captured.stream):
+    with capture.capturing() as captured, fastlaunch._core.on_stream(captured.stream):
         graphed(x, out)
     assert captured.node_count() == 1 and fastlaunch.stats(graphed).left == {"the stream is already capturing": 1}
 

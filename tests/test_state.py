@@ -150,7 +150,7 @@ def test_the_stages_hook_enters_the_key(driver, monkeypatch):
                 hook = functools.partial(lambda *args, name: calls.append(len(args)) or (name, name), name=name)
                 patch.setattr(knobs.runtime, "add_stages_inspection_hook", hook)
                 launch(kernel)
-        return len(kernel.device_caches[0][0]), calls
+        return len(kernel.device_caches[0][0]), calls.count(0)  # the others depend on the disk cache
 
     assert same_as_triton(driver, scenario)[0][0] == 3
 

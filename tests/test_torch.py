@@ -148,7 +148,7 @@ def test_dynamo_traces_the_same_graph(driver, torch, monkeypatch, kind, saved):
         switch()
         torch._dynamo.reset()
         kernel = KERNELS[kind]()
-        launcher = kernel[(3,)]
+        launcher = kernel[(3,) if kind == "plain" else lambda meta: (3,)]
 
         def function(x, kernel=kernel, launcher=launcher):
             out = torch.empty_like(x)

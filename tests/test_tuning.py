@@ -225,11 +225,12 @@ def test_a_wrapper_around_run_still_reaches_the_fast_path(python, when, wraps):
         Autotuner.run = locked
         fastlaunch.install()
         kernel, frames = tuned(), []
-        kernel[(1,)](X, Y, OUT, 5)
+        for _ in range(2):
+            kernel[(1,)](X, Y, OUT, 5)
         sys.setprofile(lambda frame, event, _: frames.append(frame.f_code.co_filename))
         kernel[(1,)](X, Y, OUT, 5)
         sys.setprofile(None)
-        assert len(calls) == 2 and not [name for name in frames if name.endswith(("autotuner.py", "jit.py"))], frames
+        assert len(calls) == 3 and not [name for name in frames if name.endswith(("autotuner.py", "jit.py"))], frames
     """)
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import fastlaunch.glue.core  # noqa: F401  (tells the reader about Triton's types)
-from fastlaunch import _arrays, _current
-from fastlaunch._read import Pointer
+from fastlaunch import _core
+from fastlaunch._core import Pointer
 from fastlaunch.arrays import protocols
 
-_arrays.configure(protocols.read)
+_core.configure_arrays(protocols.read)
 
 
 def pointer(array: Any, dtype: Any = None, *, shape: Sequence[int] | None = None) -> Pointer:
@@ -26,9 +26,9 @@ def pointer(array: Any, dtype: Any = None, *, shape: Sequence[int] | None = None
         return Pointer.of(int(array), dtype, extent)
     if dtype is not None or shape is not None:
         raise TypeError("an array has its own dtype and shape: give them only with an address")
-    found = _arrays.as_argument(array)
+    found = _core.as_argument(array)
     if isinstance(found, Pointer):
         return found
     if not hasattr(array, "data_ptr"):
         raise TypeError(f"expected an array with DLPack or __cuda_array_interface__, got {type(array).__name__}")
-    return Pointer.of(None, array.dtype, array, home=_current.get_stream)
+    return Pointer.of(None, array.dtype, array, home=_core.get_stream)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fastlaunch import _arrays
-from fastlaunch._read import Pointer
+from fastlaunch import _core
+from fastlaunch._core import Pointer
 
 _LEGACY_STREAM = 1  # in both protocols and in the driver
 _DLPACK_ON_GPU = (2, 13)  # device and managed memory
@@ -72,7 +72,7 @@ def _from_dlpack(array: Any) -> Description:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:  # a producer from before DLPack 1.0
         capsule = array.__dlpack__(stream=stream)
-    address, (code, bits, lanes), shape, strides = _arrays.open_dlpack(capsule)
+    address, (code, bits, lanes), shape, strides = _core.open_dlpack(capsule)
     name = f"{_DLPACK_FAMILIES[code]}{bits}" if code in _DLPACK_FAMILIES else _DLPACK_TYPES.get(code)
     if name is None or lanes != 1:
         raise TypeError(f"Triton has no element type for DLPack's code {code} with {lanes} lanes of {bits} bits")

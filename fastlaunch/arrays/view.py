@@ -6,8 +6,8 @@ from typing import Any
 
 import triton.language as tl
 
-from fastlaunch import _current
-from fastlaunch._read import Pointer
+from fastlaunch import _core
+from fastlaunch._core import Pointer
 from fastlaunch.arrays import protocols
 from fastlaunch.gpu import device, memory
 
@@ -78,7 +78,7 @@ class View:
         start, size = self._span()
         device.synchronize()
         if size == self.nbytes:
-            memory.zero(start, size, _current.get_stream())
+            memory.zero(start, size, _core.get_stream())
         else:  # what lies between the elements is not ours to clear
             self._pointer.owner[...] = 0
         device.synchronize()
@@ -99,5 +99,5 @@ class View:
 
 def _copy(destination: int, source: int, size: int) -> None:
     device.synchronize()
-    memory.copy(destination, source, size, _current.get_stream())
+    memory.copy(destination, source, size, _core.get_stream())
     device.synchronize()

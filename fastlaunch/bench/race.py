@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import fastlaunch
-from fastlaunch import _current, _launch
+from fastlaunch import _core
 from fastlaunch.bench.cases import Case
 from fastlaunch.bench.stage import Stage
 
@@ -135,14 +135,14 @@ class CaseRace(Race):
 
     def _floor(self) -> Contender:
         """A compiled loop over the driver's call, with the parameters already packed."""
-        caught: list[_launch.Packed] = []
-        _launch.intercept(caught.append)
+        caught: list[_core.Packed] = []
+        _core.intercept(caught.append)
         try:
             loop(self.case.call, self.namespace)(1)
         finally:
-            _launch.intercept(None)
+            _core.intercept(None)
         self.packed = caught[0]
-        return Contender(lambda calls: self.packed.launch(_current.get_stream(), calls))
+        return Contender(lambda calls: self.packed.launch(_core.get_stream(), calls))
 
     def _add_prepared(self) -> None:
         arguments = self.case.arguments

@@ -39,7 +39,7 @@ class Stage:
         """Ones, in float32."""
         if self.torch is not None:
             return self.torch.ones(size, device="cpu" if self.driver else "cuda")
-        from fastlaunch._read import Pointer
+        from fastlaunch._core import Pointer
         from fastlaunch.gpu import memory
 
         allocation = memory.Allocation(4 * size)

@@ -15,7 +15,7 @@ from triton.compiler.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner, Config, Heuristics
 from triton.runtime.jit import ConstexprFunction, JITFunction, KernelInterface
 
-from fastlaunch import _dispatch, _entry, _knobs, _launcher, _read, _tuned, errors
+from fastlaunch import _core, errors
 from fastlaunch.glue import dispatcher, kinds, tuning, versions
 from fastlaunch.glue.driver import FastDriver
 
@@ -67,7 +67,6 @@ FUNCTIONS = {
     "constexpr_call": _original(ConstexprFunction, "__call__"),
 }
 BODIES = {entry: copy_of(function) for entry, function in FUNCTIONS.items()}
-_RUNS = ("jit_run", "autotuner_run", "heuristics_run")
 
 
 def _host_function(function: Any) -> tuple[Any, Any]:
@@ -77,27 +76,21 @@ def _host_function(function: Any) -> tuple[Any, Any]:
 
 
 errors.unknown_scalar, errors.missing_grid = versions.UNKNOWN_SCALAR_ERROR, versions.MISSING_GRID_ERROR
-_read.configure(kinds.classify, canonicalize_dtype, _view_of)
-_knobs.configure(
+_core.configure_reader(kinds.classify, canonicalize_dtype, _view_of)
+_core.configure_knobs(
     sys.modules[JITFunction.__module__],
     knobs,
     FastDriver,
     versions.CALLS_STAGES_HOOK_PER_LAUNCH,
     versions.HAS_CASTS_KNOB,
 )
-_launcher.configure(CompiledKernel.run, BODIES["compiled_getitem"])
-_dispatch.configure(dispatcher.KernelDispatcher, BODIES["jit_run"])
-_tuned.configure(
-    [FUNCTIONS[entry] for entry in _RUNS],
-    [BODIES[entry] for entry in _RUNS],
-    Config,
-    _original(Config, "all_kwargs"),
-    tuning.cold_run,
-)
-_entry.configure(
+_core.configure_launcher(CompiledKernel.run, BODIES["compiled_getitem"])
+_core.configure_autotuner(Config, _original(Config, "all_kwargs"), tuning.cold_run)
+_core.configure_entries(
+    FUNCTIONS,
     BODIES,
-    launch,
     functools.partial if INLINES_CALLS else None,  # a C caller does look at the slot
+    dispatcher.KernelDispatcher,
     dispatcher.load,
     [_host_function(triton.cdiv), _host_function(triton.next_power_of_2)],
 )

@@ -8,8 +8,8 @@ from typing import Any
 from triton import knobs
 
 from fastlaunch import counting, errors
-from fastlaunch._dispatch import Dispatcher, KernelPlan
-from fastlaunch._key import Mode
+from fastlaunch._core import Dispatcher, KernelPlan
+from fastlaunch._core import Mode
 from fastlaunch.glue import causes, driver, keys, limits, versions
 
 _JIT = importlib.import_module("triton.runtime.jit")
@@ -78,7 +78,8 @@ class KernelDispatcher(Dispatcher):
         placement = [] if has_grid else [options.pop("grid"), options.pop("warmup")]
         modes = [*map(_mode, self.kernel.params), *[Mode.CONSTANT] * len(options)]
         sources = [*(source for _, source in parameters), *options.values(), *placement]
-        return KernelPlan(sources, tuple(key for key, _ in parameters), bytes(modes))
+        labels = (*(key for key, _ in parameters), *options, name)
+        return KernelPlan(sources, labels, len(parameters), bytes(modes))
 
     def explain(self, device: int, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
         """Raise the error that Triton has for these arguments, if it has one, with the parameter's name."""

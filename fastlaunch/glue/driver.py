@@ -10,7 +10,7 @@ from typing import Any
 from triton.backends import backends
 from triton.backends.nvidia.driver import CudaDriver
 
-from fastlaunch import _current, torch_abi
+from fastlaunch import _core, torch_abi
 
 _JIT = importlib.import_module("triton.runtime.jit")  # the package has a function of the same name
 swapping = threading.RLock()  # held while Triton's active driver is being changed
@@ -26,8 +26,8 @@ class FastDriver(CudaDriver):
 
         self.utils = Utils()
         self.launcher_cls = KernelLauncher
-        self.get_current_device = _current.get_device
-        self.get_current_stream = _current.get_stream
+        self.get_current_device = _core.get_device
+        self.get_current_stream = _core.get_stream
         self.set_current_device = self.utils.set_current_device
         self.get_device_capability = self.utils.get_device_capability
 

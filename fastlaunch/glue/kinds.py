@@ -10,8 +10,8 @@ import triton.language as tl
 from triton.runtime.jit import JITCallable
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fastlaunch import _read, torch_abi
-from fastlaunch._read import Kind, Pointer
+from fastlaunch import _core, torch_abi
+from fastlaunch._core import Kind, Pointer
 
 _GLUON = "triton.experimental.gluon.nvidia.hopper"
 
@@ -20,7 +20,7 @@ _GLUON = "triton.experimental.gluon.nvidia.hopper"
 def _can_read_torch() -> bool:
     access = torch_abi.tensor_access()
     if access is not None:
-        _read.attach_torch(*access)
+        _core.attach_torch(*access)
     return access is not None
 
 

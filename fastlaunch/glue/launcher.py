@@ -9,9 +9,9 @@ from triton.backends.nvidia.driver import CudaLauncher
 from triton.runtime import _allocation
 
 from fastlaunch import counting
-from fastlaunch._launch import Scratch, Target
-from fastlaunch._launcher import Counters, Launcher
-from fastlaunch._pack import Layout
+from fastlaunch._core import Scratch, Target
+from fastlaunch._core import Counters, Launcher
+from fastlaunch._core import Layout
 from fastlaunch.glue import versions
 from fastlaunch.gpu import binary, device, tma
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastlaunch import errors
-from fastlaunch._tensormap import Template
+from fastlaunch._core import Template
 
 MAX_PARAMETER_BYTES = 32764
 

@@ -10,7 +10,7 @@ from triton.backends import backends
 from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime.autotuner import Autotuner
 
-from fastlaunch import _entry, _tuned
+from fastlaunch import _core
 from fastlaunch.glue import core, driver
 from fastlaunch.glue.driver import FastDriver
 
@@ -38,8 +38,8 @@ def _redirect(undo: contextlib.ExitStack, entry: str) -> None:
         function.__code__ = _trampoline(body, twin)
         undo.callback(setattr, function, "__code__", body.__code__)
     for each in redirected:
-        _entry.redirect(each, entry)
-        undo.callback(_entry.restore, each)
+        _core.redirect(each, entry)
+        undo.callback(_core.restore, each)
 
 
 def _register_driver(undo: contextlib.ExitStack) -> None:
@@ -71,7 +71,7 @@ def apply() -> contextlib.ExitStack:
     with contextlib.ExitStack() as undo:
         _register_driver(undo)
         _swap_driver(undo)
-        Autotuner.nargs = _tuned.Nargs()
+        Autotuner.nargs = _core.Nargs()
         undo.callback(delattr, Autotuner, "nargs")
         for entry in core.FUNCTIONS:
             _redirect(undo, entry)

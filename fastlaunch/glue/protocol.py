@@ -11,8 +11,8 @@ from typing import Any
 
 from triton.backends.nvidia import driver as nvidia
 
-from fastlaunch._pack import Layout
-from fastlaunch._tensormap import Template
+from fastlaunch._core import Layout
+from fastlaunch._core import Template
 from fastlaunch.glue import versions
 from fastlaunch.glue.launcher import BareLauncher
 from fastlaunch.gpu import tma

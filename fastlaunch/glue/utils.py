@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastlaunch import _current, torch_abi
+from fastlaunch import _core, torch_abi
 from fastlaunch.glue import protocol, versions
 from fastlaunch.gpu import api, binary, device
 
@@ -36,7 +36,7 @@ class Utils:
         if isinstance(index, int):
             return device.capability(index)
         torch = torch_abi.with_cuda()  # Triton's getter is torch's, which takes its device objects too
-        return torch.cuda.get_device_capability(index) if torch else device.capability(_current.get_device())
+        return torch.cuda.get_device_capability(index) if torch else device.capability(_core.get_device())
 
     @staticmethod
     def set_current_device(index: Any) -> None:

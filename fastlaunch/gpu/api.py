@@ -7,9 +7,9 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from fastlaunch import _cuda
+from fastlaunch import _core
 
-_ABI = 12000  # the CUDA version whose function signatures `_cuda.pxd` declares
+_ABI = 12000  # the CUDA version whose function signatures `_cuda.pyx` declares
 _started_by: int | None = None  # the process
 
 
@@ -71,7 +71,7 @@ def start() -> None:
             call("cuInit", 0)
         except (RuntimeError, OSError) as failure:
             raise RuntimeError(f"no working CUDA driver: {failure}") from None
-        _cuda.connect(_required, error, activate)
+        _core.connect(_required, error, activate)
         _started_by = os.getpid()
 
 

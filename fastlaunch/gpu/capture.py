@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fastlaunch._launch import Packed
+from fastlaunch._core import Packed
 from fastlaunch.gpu import device
 from fastlaunch.gpu.api import call, cuda, is_forked
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastlaunch import _current
+from fastlaunch import _core
 from fastlaunch.gpu import device, memory
 from fastlaunch.gpu.api import call
 
@@ -14,7 +14,7 @@ _MOST_REPEATS = 500
 
 
 def _time(function: Callable[[], object], repeats: int, flush: memory.Allocation) -> list[float]:
-    stream = _current.get_stream()
+    stream = _core.get_stream()
     with contextlib.ExitStack() as cleanup:
 
         def mark() -> Any:

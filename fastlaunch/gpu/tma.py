@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fastlaunch._tensormap import Template
+from fastlaunch._core import Template
 from fastlaunch.gpu import api
 
 # The device numbers three float types differently from the driver.

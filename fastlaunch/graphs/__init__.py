@@ -7,7 +7,7 @@ from typing import Any, NoReturn, overload
 
 import fastlaunch.glue.core  # noqa: F401  (tells the reader about Triton's types)
 from fastlaunch import counting
-from fastlaunch._graph import Replayer
+from fastlaunch._core import Replayer
 from fastlaunch.gpu import api
 
 

@@ -9,9 +9,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import TensorWrapper
 
-from fastlaunch import _current, _read, torch_abi
-from fastlaunch._launch import Packed
-from fastlaunch._read import Pointer
+from fastlaunch import _core, torch_abi
+from fastlaunch._core import Packed
+from fastlaunch._core import Pointer
 from fastlaunch.graphs import kernels
 from fastlaunch.graphs.regions import Argument, Region, Regions, Temporary
 
@@ -37,9 +37,9 @@ class Tracer:
         self.uses: list[tuple[int, int, Region, int, bool]] = []
         """(launch, parameter, region, offset in it, is a tensor map)"""
         self.refusal: str | None = None
-        self._capture_stream, self._caller_stream = capture_stream, _current.get_stream()
+        self._capture_stream, self._caller_stream = capture_stream, _core.get_stream()
         # Without CUDA in torch, only the recording driver can launch, and it takes CPU tensors for device memory.
-        self.device = torch.device("cuda", _current.get_device()) if torch_abi.with_cuda() else torch.device("cpu")
+        self.device = torch.device("cuda", _core.get_device()) if torch_abi.with_cuda() else torch.device("cpu")
 
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = self.refusal or reason
@@ -96,7 +96,7 @@ class Tracer:
         self.refuse(f"it does other work with torch ({operator})")
 
     def _allocate(self, make: Callable[[], Any]) -> Any:
-        with _current.on_stream(self._caller_stream):  # torch would keep the memory for the capture's stream
+        with _core.on_stream(self._caller_stream):  # torch would keep the memory for the capture's stream
             tensor = make()
         if tensor.device != self.device or tensor.layout != torch.strided:
             self.refuse("it reads a tensor on the host, or makes one there or on another device")
@@ -172,7 +172,7 @@ class HostReads(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         name = getattr(function.__self__, "__name__", "") if name == "__get__" else name
-        if name in _REVEALING and not _read.is_reading() and not _called_by_launcher():
+        if name in _REVEALING and not _core.is_reading() and not _called_by_launcher():
             self._tracer.refuse("it calls data_ptr()" if name == "data_ptr" else f"it reads a tensor on the host ({name})")
         if name == "storage_offset":
             self._tracer.check_offset_is_known(args[0])

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from fastlaunch import _arrays, errors
-from fastlaunch._handle import Handle, HandlePlan
-from fastlaunch._read import Pointer
+from fastlaunch import _core, errors
+from fastlaunch._core import Handle, HandlePlan
+from fastlaunch._core import Pointer
 from fastlaunch.arrays import protocols
 from fastlaunch.glue.dispatcher import Source, sources_for
 from fastlaunch.gpu import binary, device
@@ -112,7 +112,7 @@ class Kernel(Handle):
 
     def _workspace(self, array: Any) -> Callable[[int, int, str], Any]:
         try:
-            return functools.partial(_checked_workspace, _arrays.as_argument(array))
+            return functools.partial(_checked_workspace, _core.as_argument(array))
         except Exception as error:
             raise errors.blame(error, self.name, "workspace") from None
 

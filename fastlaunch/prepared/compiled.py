@@ -7,7 +7,7 @@ from typing import Any
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime.autotuner import Autotuner
 
-from fastlaunch import _arrays, errors
+from fastlaunch import _core, errors
 from fastlaunch.glue import driver, versions
 from fastlaunch.glue.dispatcher import Source
 from fastlaunch.prepared import layers
@@ -51,7 +51,7 @@ class PreparedKernel(Kernel):
 
     def _example(self, value: Any, name: str) -> Any:
         try:
-            return _arrays.as_argument(value)
+            return _core.as_argument(value)
         except Exception as error:
             raise errors.blame(error, self.name, name) from None
 

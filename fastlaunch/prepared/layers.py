@@ -12,7 +12,7 @@ from triton.compiler.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 
-from fastlaunch._launch import Placed
+from fastlaunch._core import Placed
 from fastlaunch.glue import driver
 from fastlaunch.glue.dispatcher import KernelDispatcher
 from fastlaunch.gpu import binary, device, memory

@@ -12,8 +12,8 @@ from typing import Any
 from triton.runtime import _allocation
 
 from fastlaunch import counting, cubin
-from fastlaunch._launch import Scratch, Target
-from fastlaunch._pack import Layout
+from fastlaunch._core import Scratch, Target
+from fastlaunch._core import Layout
 from fastlaunch.glue.dispatcher import Source
 from fastlaunch.gpu import api, binary, device
 from fastlaunch.prepared.base import Kernel

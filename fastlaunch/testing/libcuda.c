@@ -24,7 +24,7 @@ word recording_context(void) { return context; }
 void recording_set_context(word value) { context = value; }
 void recording_set_stream(int device, word stream) { streams[device] = stream; }
 
-/* These two stand in for torch's getters, and have the same signatures. */
+/* These stand in for torch's getters. */
 static __thread int default_device;
 void recording_set_default_device(int device) { default_device = device; }
 int recording_get_device(signed char *device) {

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from fastlaunch import _core
+
 FIRST_CONTEXT = 0xC000  # as in libcuda.c: a device's context is this plus its index
 
 
@@ -69,6 +71,7 @@ class RecordingDriver:
         self.version = 13000
         self.failures: dict[str, tuple[int, int]] = {}
         self.host_memory: dict[range, int | None] = {}
+        _core.take_cpu_tensors_for_device_memory(True)
         self.set_device(0)
         for device in range(self.device_count):
             self.set_stream(0, device)
@@ -108,11 +111,15 @@ class RecordingDriver:
             self.set_stream(before, device)
 
     def mark_pageable(self, address: int, size: int = 1) -> None:
-        self.host_memory[range(address, address + size)] = None
+        self._mark(range(address, address + size), None)
 
     def mark_pinned(self, address: int, size: int = 1, device_address: int | None = None) -> None:
         """The device sees the memory at `device_address`, or else at the same address."""
-        self.host_memory[range(address, address + size)] = address if device_address is None else device_address
+        self._mark(range(address, address + size), address if device_address is None else device_address)
+
+    def _mark(self, addresses: range, seen_at: int | None) -> None:
+        _core.take_cpu_tensors_for_device_memory(False)  # from now on, the driver is asked about each
+        self.host_memory[addresses] = seen_at
 
     def fail(self, function: str, status: int = 999, after: int = 0) -> None:
         """Make one call of a driver function return `status`, once `after` calls have succeeded."""

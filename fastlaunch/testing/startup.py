@@ -13,7 +13,7 @@ import tempfile
 import warnings
 from typing import Any
 
-from fastlaunch import _current
+from fastlaunch import _core
 from fastlaunch.testing.machine import RecordingDriver
 
 _Handler = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
@@ -64,7 +64,7 @@ def _adapt_stock_triton(driver: RecordingDriver, path: str) -> None:
 
     def start_stock(self: Any) -> None:
         self.utils, self.launcher_cls = nvidia.CudaUtils(), nvidia.CudaLauncher
-        self.get_current_device, self.get_current_stream = _current.get_device, _current.get_stream
+        self.get_current_device, self.get_current_stream = _core.get_device, _core.get_stream
         self.set_current_device = driver.set_device
         self.get_device_capability = lambda device=None: driver.capability
 
@@ -92,8 +92,7 @@ def start() -> RecordingDriver:
 
     warnings.filterwarnings("ignore", "CUDA initialization")  # torch finds this driver, and cannot use it
     api.start()
-    getters = (library.recording_get_device, library.recording_get_stream)
-    get_device, get_stream = (ctypes.cast(getter, ctypes.c_void_p).value or 0 for getter in getters)
-    _current.follow(lambda: driver.device, driver.get_stream, driver.on_stream, get_device, get_stream)
+    get_stream = ctypes.cast(library.recording_get_stream, ctypes.c_void_p).value or 0
+    _core.follow(lambda: driver.device, driver.get_stream, driver.on_stream, get_stream)
     _adapt_stock_triton(driver, path)
     return driver
