@@ -6,14 +6,21 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 TRACE = os.environ.get("FASTLAUNCH_TRACE") == "1"  # line coverage of the Cython code
+QUICK = TRACE or os.environ.get("FASTLAUNCH_QUICK_BUILD") == "1"
 
 core = Extension(
     "fastlaunch._core",
     ["fastlaunch/_core.pyx"],
     define_macros=[("CYTHON_TRACE_NOGIL", "1"), ("CYTHON_USE_SYS_MONITORING", "0")] if TRACE else [],
     # Only what is declared inline is inlined, which keeps rare cases out of the warm path's cache lines.
-    extra_compile_args=["-O2", "-g1", "-fno-plt", "-fno-inline-functions", "-fno-inline-functions-called-once",
-                        "-finline-limit=5000"],
+    extra_compile_args=[
+        "-O0" if QUICK else "-O2",
+        "-g1",
+        "-fno-plt",
+        "-fno-inline-functions",
+        "-fno-inline-functions-called-once",
+        "-finline-limit=5000",
+    ],
 )
 recording_driver = Extension(
     "fastlaunch.testing._libcuda",
@@ -28,6 +35,8 @@ directives = {
 }
 
 setup(
-    ext_modules=[*cythonize([core], build_dir="build", compiler_directives=directives), recording_driver],
-    options={"build_ext": {"parallel": os.cpu_count()}},
+    ext_modules=[
+        *cythonize([core], build_dir=None if TRACE else "build", compiler_directives=directives),
+        recording_driver,
+    ],
 )

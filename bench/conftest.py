@@ -80,6 +80,8 @@ def pytest_terminal_summary(terminalreporter, config):
             if row["target"] and not machine["recording_driver"]:
                 ratio = times["fastlaunch"] / times["floor"]
                 verdict = "met" if ratio <= row["target"] else "MISSED"
-                terminalreporter.write_line(f"{row['title']}: {ratio:.3f} of the floor, target {row['target']}: {verdict}")
+                terminalreporter.write_line(
+                    f"{row['title']}: {ratio:.3f} of the floor, target {row['target']}: {verdict}"
+                )
     if path := config.getoption("save_table"):
         Path(path).write_text(json.dumps({"machine": machine, "tables": tables}, indent=1))

@@ -72,3 +72,22 @@ def test_chain(kernels, clock, stage, run_race):
         contenders = {"floor": floor, **contenders}
     target = 0.15 if (kernels, clock) == (32, "host") else None
     run_race(Race(stage, contenders, calls=max(200 // kernels, 2)), f"{kernels} kernels, {clock} time", target)
+
+
+def test_a_function_that_cannot_be_replayed(stage, run_race):
+    import triton
+
+    torch = stage.torch or pytest.skip("needs torch")
+    scope = {"__name__": "chain", "triton": triton, "tl": triton.language, "torch": torch, "kernels": 8}
+    step = run_source(SOURCE, scope)["step"]
+
+    def reads_an_address(a, b, c):
+        a.data_ptr()
+        return step(a, b, c)
+
+    graphed, inputs = fastlaunch.graph(reads_an_address), [stage.array() for _ in range(3)]
+    steps = {"drop-in": reads_an_address, "fastlaunch": graphed}
+    bursts = {name: loop("step(*inputs)", {"step": step, "inputs": inputs}) for name, step in steps.items()}
+    race = Race(stage, {name: Contender(burst, installed=True) for name, burst in bursts.items()}, calls=25)
+    run_race(race, "8 kernels, refused")
+    assert list(fastlaunch.stats(graphed).left) == ["it calls data_ptr()"]

@@ -1,10 +1,11 @@
 """Every case, through each interface that takes it."""
 
-import peers
 import pytest
 
 from fastlaunch.bench import cases
 from fastlaunch.bench.race import CaseRace, why_skipped
+
+import peers
 
 
 @pytest.mark.parametrize("case", cases.ALL, ids=lambda case: case.name)

@@ -1,10 +1,13 @@
 """Unchanged library calls, with and without install(). Results must be identical, and no warm launch left."""
 
-import library_calls
+from unittest import mock
+
 import pytest
 
 import fastlaunch
 from fastlaunch.bench.race import Contender, Race, loop
+
+import library_calls
 
 CALLS = {
     "Liger RMSNorm, 4 x 4096": library_calls.liger_rms_norm,
@@ -16,6 +19,8 @@ CALLS = {
 
 @pytest.mark.parametrize("title", CALLS)
 def test_library_call(title, gpu, run_race):
+    import triton
+
     call, args = CALLS[title]()
     scope = {"call": call, "args": args}
     expected = call(*args)
@@ -25,7 +30,13 @@ def test_library_call(title, gpu, run_race):
     gpu.torch.testing.assert_close(call(*args), expected, rtol=0, atol=0)
     counts = fastlaunch.stats().values()
     assert counts and all(kernel.fast == kernel.launches for kernel in counts)
-    contenders = {"triton": Contender(loop("call(*args)", scope)), "fastlaunch": Contender(loop("call(*args)", scope), True)}
+    contenders = {
+        "triton": Contender(loop("call(*args)", scope)),
+        "fastlaunch": Contender(loop("call(*args)", scope), True),
+    }
+
+    skip = mock.patch.object(triton.KernelInterface, "__getitem__", lambda kernel, grid: lambda *args, **kwargs: None)
+    contenders["no launches"] = Contender(loop("call(*args)", scope), context=lambda: skip)
 
     if "chunked" in title:
         scope["graphed"] = fastlaunch.graph(call, strict=True)

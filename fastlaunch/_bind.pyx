@@ -90,7 +90,8 @@ cdef inline PyObject* find_plan(PyObject* plans, Call* call, PyObject* basis) no
     cdef Py_ssize_t i
     for i in range(Py_SIZE(plans)):
         plan = items(plans)[i]
-        if likely(may_serve(plan, call, basis) and same_items(<PyObject*>(<Plan>plan).names, call.names, call.keywords)):
+        if likely(may_serve(plan, call, basis)
+                  and same_items(<PyObject*>(<Plan>plan).names, call.names, call.keywords)):
             return plan
     return NULL
 

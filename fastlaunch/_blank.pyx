@@ -18,7 +18,8 @@ cdef class Blank:
         cdef PyObject** table = <PyObject**>(<PyDictObject*>copy).ma_keys
         cdef Py_ssize_t at, size = (copy.__sizeof__() - dict.__basicsize__) // 8
         keys = [id(name) for name in names]
-        places = [at for at in range(size - 1) if table[at + 1] == Py_None and <size_t>table[at] in keys]
+        wanted = set(keys)
+        places = [at for at in range(size - 1) if table[at + 1] == Py_None and <size_t>table[at] in wanted]
         if len(places) == len(names) > 1 and [<size_t>table[<Py_ssize_t>place] for place in places] == keys:
             if places == list(range(places[0], places[-1] + 1, places[1] - places[0])):
                 self.first, self.step = places[0], places[1] - places[0]

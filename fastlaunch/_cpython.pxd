@@ -91,6 +91,7 @@ cdef extern from "Python.h":
 
     Py_ssize_t PyVectorcall_NARGS(size_t nargsf)
     object PyObject_Vectorcall(object function, PyObject** args, size_t nargsf, PyObject* kwnames)
+    object PyObject_CallOneArg(PyObject* function, object argument)
     object PyVectorcall_Call(object function, tuple args, dict kwargs)
     object PyMethod_New(object function, object first)
     bint PyFunction_Check(PyObject* value)

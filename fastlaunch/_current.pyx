@@ -29,7 +29,7 @@ cdef int look_for_torch() except -1:
 
 
 cdef inline int current_device() except -1:
-    """The thread has a context afterwards. Setting a device sets its context, and that is five times as quick to ask."""
+    """The thread has a context afterwards. torch sets it with its device, and it is five times as quick to ask."""
     cdef int device
     return device if likely(cu.cuCtxGetDevice(&device) == 0) else device_of_new_thread()
 

@@ -287,7 +287,7 @@ cdef PyObject* open_grid(KernelPlan plan, Request* request, PyObject* grid, PyOb
         plan.blank = Blank(plan.labels[:plan.parameters])
     cdef dict shown = plan.blank.fill(bound[0])
     cdef uint64_t version = dict_version(<PyObject*>shown)
-    grid = keep(request.frame, (<object>grid)(shown))
+    grid = keep(request.frame, PyObject_CallOneArg(grid, shown))
     if likely(is_untouched(shown, version)):
         read_again(bound[0], count[0], request.reading)
     else:

@@ -13,7 +13,8 @@ def configure_entries(dict functions, dict stock_bodies, partial, dispatcher, lo
     global bodies, launch_function, getitem_function, make_partial, dispatcher_class, load_compiled, constexpr_body
     global cdiv, next_power_of_2, cdiv_body, next_power_of_2_body
     bodies, make_partial, dispatcher_class, load_compiled = stock_bodies, partial, dispatcher, load_kernel
-    launch_function, getitem_function, constexpr_body = functions["launch"], functions["getitem"], bodies["constexpr_call"]
+    launch_function, getitem_function = functions["launch"], functions["getitem"]
+    constexpr_body = bodies["constexpr_call"]
     (cdiv, cdiv_body), (next_power_of_2, next_power_of_2_body) = host_functions
     for layer_class, entry in [(dispatcher, "jit_run"), (Tuner, "autotuner_run"), (Rules, "heuristics_run")]:
         register_layer(layer_class, functions[entry], bodies[entry])

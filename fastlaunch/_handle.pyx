@@ -157,7 +157,7 @@ cdef object launch_loaded(Handle self, Call* call, Frame* frame):
     else:
         current_stream(device, &request.stream)
     if callable(grid):
-        grid = grid(dict(zip(self.signature, positional_of(call))))
+        grid = grid(dict(zip(self._parameters, positional_of(call))))
     read_grid(<PyObject*>grid, request.grid, <Target>loaded[0])
     launch(<Target>loaded[0], &request, call.values, call.positional)
     self.counters.fast += 1

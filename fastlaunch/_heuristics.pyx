@@ -56,7 +56,7 @@ cdef int apply_rules(Rules self, RulesPlan plan, tuple functions, Call* inner, F
     cdef dict shown = plan.blank.fill(bound)
     for i in range(count):
         version = dict_version(<PyObject*>shown)
-        result = (<object>tuple_items(<PyObject*>functions)[i])(shown)
+        result = PyObject_CallOneArg(tuple_items(<PyObject*>functions)[i], shown)
         place = small_int(tuple_items(<PyObject*>plan.places)[i])
         inner.values[inner.positional + place] = keep(frame, result)
         inner.keywords = max(inner.keywords, place + 1)

@@ -150,10 +150,11 @@ cdef int key_array(Frame* frame, PyObject* value, int mode) except -1:
 
 cdef int key_descriptor(Frame* frame, descriptor, TypeInfo info) except -1:
     open_typed(frame, info.token)
-    base = descriptor_field(descriptor, 0, "base")
-    key_held(frame, descriptor_field(descriptor, 3, "block_shape"), 0)
+    base = field(descriptor, fields_of(descriptor).base, "base")
+    block_shape = field(descriptor, fields_of(descriptor).block_shape, "block_shape")
+    key_sequence(frame, block_shape if isinstance(block_shape, (list, tuple)) else list(block_shape), 0, 0)
     if info.kind != Kind.DESCRIPTOR:
-        key_held(frame, descriptor_field(descriptor, 4, "layout"), 0)
+        key_held(frame, field(descriptor, fields_of(descriptor).layout, "layout"), 0)
     if info.kind == Kind.IM2COL_DESCRIPTOR:
         put_word(&frame.key, len(descriptor.shape))
     return key_array(frame, <PyObject*>base, TYPE_ONLY)

@@ -51,7 +51,9 @@ cdef inline PyObject* runtime_knobs() noexcept:
 
 
 cdef inline PyObject* stages_hook() noexcept:
-    return attribute(&knob_memos.stages, runtime_knobs(), "add_stages_inspection_hook") if calls_stages_hook else Py_None
+    if not calls_stages_hook:
+        return Py_None
+    return attribute(&knob_memos.stages, runtime_knobs(), "add_stages_inspection_hook")
 
 
 cdef inline int refresh_process() except -1:

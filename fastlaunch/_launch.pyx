@@ -267,7 +267,8 @@ cdef void* stream_of(home) except? NULL:
     return <void*>stream if stream != CU_STREAM_LEGACY else NULL
 
 
-cdef int fire_in_order(Target target, LaunchConfig* config, void** params, Request* request, Py_ssize_t start) except -1:
+cdef int fire_in_order(Target target, LaunchConfig* config, void** params, Request* request,
+                       Py_ssize_t start) except -1:
     """Launch after the work on the arrays' own streams, and before whatever those are given next.
 
     The arrays are what the frame holds from `start` on.

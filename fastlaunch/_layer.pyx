@@ -121,7 +121,8 @@ cdef object run_python(kernel, Call* call):
 cdef object run_as(layer_class, kernel, Call* call):
     """Triton's own `run` has been called on the kernel, perhaps by an override."""
     cdef PyObject* found = recent_layer(<PyObject*>kernel)
-    cdef Layer layer = <Layer>found if found != NULL and type(<object>found) is layer_class else layer_of(kernel, layer_class)
+    cdef bint is_recent = found != NULL and type(<object>found) is layer_class
+    cdef Layer layer = <Layer>found if is_recent else layer_of(kernel, layer_class)
     if layer is None:
         return forward(stock_runs[layer_class], <PyObject*>kernel, call)
     return run_layer(layer, call)
@@ -149,7 +150,7 @@ cdef inline object or_none(PyObject* value):
 
 
 cdef inline object sequence_or_none(PyObject* value):
-    return <object>value if value != NULL and (Py_TYPE(value) == &PyList_Type or Py_TYPE(value) == &PyTuple_Type) else None
+    return <object>value if value != NULL and Py_TYPE(value) in (&PyList_Type, &PyTuple_Type) else None
 
 
 cdef inline bint is_unchanged(tuple known, sequence) noexcept:
@@ -165,7 +166,7 @@ cdef inline bint can_wrap(Wrapper wrapper, Call* call) except -1:
     return True
 
 
-cdef object run_inner(Wrapper wrapper, Call* call):
+cdef inline object run_inner(Wrapper wrapper, Call* call):
     refresh_layer(wrapper)  # callbacks may have run
     inner = wrapper.inner
     Py_EnterRecursiveCall(" in a kernel's wrappers")

@@ -256,13 +256,12 @@ cdef inline void* push_map(Packing* packing) noexcept:
     return place
 
 
-cdef int pack_descriptor(Packing* packing, descriptor, Template template) except -1:
+cdef inline int pack_descriptor(Packing* packing, descriptor, Template template) except -1:
     cdef DescriptorFields fields
     cdef TensorMap* tensor_map
     cdef uint64_t address
     cdef int i
-    base = descriptor_field(descriptor, 0, "base")
-    template.read(descriptor, &fields)
+    base = template.read(descriptor, &fields)
     if template.mapped:
         device_address(packing, <PyObject*>base, True, &address)
         tensor_map = <TensorMap*>push_map(packing)

@@ -83,7 +83,8 @@ cdef class Recording:
     def __init__(self, launches, executable, patches, Py_ssize_t arguments, allocator, allocations, outside, bint grad,
                  result):
         self.launches, self.executable, self.handle = tuple(launches), executable, <void*><size_t>executable.handle
-        self.allocator, self.allocations, self.outside, self.result = allocator, tuple(allocations), tuple(outside), result
+        self.allocator, self.allocations, self.result = allocator, tuple(allocations), result
+        self.outside = tuple(outside)
         self.patch_count, self.regions, self.in_doubt = len(patches), arguments + len(allocations), True
         self.nodes = <void**>allocate(len(launches) * sizeof(void*))
         self.patches = <Patch*>allocate(self.patch_count * sizeof(Patch))

@@ -58,13 +58,18 @@ cdef class Template:
         if self.mapped:
             read_reversed(box, "block shape", 2 if im2col else rank, <int*>self.fixed.box)
 
-    cdef int read(self, descriptor, DescriptorFields* fields) except -1:
-        read_ints(descriptor_field(descriptor, 1, "shape"), "shape", self.rank, fields.shape)
-        read_ints(descriptor_field(descriptor, 2, "strides"), "strides", self.rank, fields.strides)
-        padding = descriptor_field(descriptor, 4, "padding")
+    cdef inline object read(self, descriptor, DescriptorFields* fields):
+        """Returns the base."""
+        cdef Descriptor found = fields_of(descriptor)[0]
+        if unlikely(not (found.base and found.shape and found.strides and found.padding)):
+            memset(&found, 0, sizeof(found))  # asking for one could free the others
+        base, shape = field(descriptor, found.base, "base"), field(descriptor, found.shape, "shape")
+        strides, padding = field(descriptor, found.strides, "strides"), field(descriptor, found.padding, "padding")
+        fields.tf32 = self.has_tf32 and field(descriptor, found.tf32, "round_f32_to_tf32")
         fields.nan_padding = padding is not "zero" and padding == "nan"
-        fields.tf32 = self.has_tf32 and descriptor_field(descriptor, 5, "round_f32_to_tf32")
-        return 0
+        read_ints(shape, "shape", self.rank, fields.shape)
+        read_ints(strides, "strides", self.rank, fields.strides)
+        return base
 
     cdef int fill(self, TensorMap* tensor_map, descriptor, DescriptorFields* fields) except -1:
         """Set the map's geometry, and leave in `fields` the shape that the kernel is told."""
@@ -91,12 +96,12 @@ cdef class Template:
                 read_reversed(descriptor.element_strides, "element strides", self.rank, <int*>geometry.steps)
         return 0
 
-    def encode(self, descriptor, uint64_t address):
-        """The bytes of the map."""
+    def encode(self, descriptor):
+        """The bytes of the map, for a descriptor whose base is an address."""
         cdef char space[MAP_STRIDE + TENSOR_MAP_BYTES]
         cdef TensorMap* tensor_map = <TensorMap*>((<size_t>space + TENSOR_MAP_BYTES - 1) & -TENSOR_MAP_BYTES)
         cdef DescriptorFields fields
-        self.read(descriptor, &fields)
+        cdef uint64_t address = self.read(descriptor, &fields)
         self.fill(tensor_map, descriptor, &fields)
         encode_map(tensor_map, address)
         return (<char*>tensor_map)[:TENSOR_MAP_BYTES]
@@ -161,4 +166,5 @@ cdef str explain_map(Geometry* g, uint64_t address):
     strides = [<int64_t>g.strides[i] for i in range(g.rank - 1)]
     box = [g.box[i] for i in range(2 if g.im2col else g.rank)]
     return (f"Failed to create tensor map descriptor for address {address:#x}, shape {shape[::-1]}, byte strides "
-            f"{strides[::-1]} and box {box[::-1]}; the address and the strides must be multiples of 16, and no extent 0")
+            f"{strides[::-1]} and box {box[::-1]}; the address and the strides must be multiples of 16, "
+            "and no extent 0")

@@ -33,9 +33,18 @@ cdef inline uint64_t stamp() noexcept:
     return epoch if dict_watcher >= 0 else 0
 
 
+cdef inline bint changes_silently(PyObject* mapping) noexcept:
+    """Python 3.13 can set an attribute behind the back of a split dict."""
+    return PY_VERSION_HEX >= 0x030D0000 and (<PyDictObject*>mapping).ma_values != NULL
+
+
+cdef inline uint64_t reliable_version(PyObject* mapping) noexcept:
+    """For a dict that has not been through `watch`."""
+    return 0 if changes_silently(mapping) else dict_version(mapping)
+
+
 cdef void watch(PyObject* mapping) noexcept:
-    if PY_VERSION_HEX >= 0x030D0000 and (<PyDictObject*>mapping).ma_values != NULL:
-        # Python 3.13 can set an attribute behind the back of a split dict. A key that is no string joins it for good.
+    if changes_silently(mapping):  # a key that is no string joins it for good
         (<dict>mapping)[None] = None
         del (<dict>mapping)[None]
     if dict_watcher >= 0:

@@ -28,7 +28,7 @@ def with_cuda() -> Any:
 def _address(torch: Any, symbol: str) -> int:
     # A handle to the extension module also searches the libraries that it depends on.
     function = getattr(ctypes.CDLL(torch._C.__file__), symbol, None)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def current_getters() -> Getters | None:

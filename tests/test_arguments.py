@@ -97,9 +97,20 @@ def test_annotated_parameters(driver, annotation, values):
 
 @pytest.mark.parametrize(
     ("annotation", "value"),
-    [("int8", 128), ("int8", -129), ("int16", 2**15), ("int32", 2**31), ("int64", 2**63), ("uint8", 256),
-     ("uint32", -1), ("uint32", 2**32), ("uint64", -1), ("float16", 1e6), ("pointer_type(tl.int8)", -16)],
-)  # fmt: skip
+    [
+        ("int8", 128),
+        ("int8", -129),
+        ("int16", 2**15),
+        ("int32", 2**31),
+        ("int64", 2**63),
+        ("uint8", 256),
+        ("uint32", -1),
+        ("uint32", 2**32),
+        ("uint64", -1),
+        ("float16", 1e6),
+        ("pointer_type(tl.int8)", -16),
+    ],
+)
 def test_an_annotated_value_that_does_not_fit_is_refused(fast, annotation, value):
     kernel = made_from(f"count: tl.{annotation}")
     for _ in range(2):
@@ -134,10 +145,19 @@ def test_constexprs_of_any_kind(driver):
 
 @pytest.mark.parametrize(
     "values",
-    [(0.0, -0.0), (1, True, 1.0), ((1, 2), Pair(1, 2), Swapped(1, 2)), ((0.0,), (-0.0,)), (np.float32(0), -np.float32(0)),
-     (tl.constexpr("1"), tl.constexpr(1)), ("1", 1), (tl.float32, "fp32"), ("None", None)],
+    [
+        (0.0, -0.0),
+        (1, True, 1.0),
+        ((1, 2), Pair(1, 2), Swapped(1, 2)),
+        ((0.0,), (-0.0,)),
+        (np.float32(0), -np.float32(0)),
+        (tl.constexpr("1"), tl.constexpr(1)),
+        ("1", 1),
+        (tl.float32, "fp32"),
+        ("None", None),
+    ],
     ids=repr,
-)  # fmt: skip
+)
 def test_constexprs_that_triton_confuses_get_a_kernel_each(fast, values):
     kernel = made_from("VALUE: tl.constexpr")
     first = [kernel[(1,)](value) for value in values]
@@ -195,7 +215,9 @@ def test_a_freed_dtype_is_not_taken_for_the_next(fast):
     kernel = triton.jit(anything)
     for name in ["int8", "float32", "int64"] * 30:
         dtype = type("DType", (), {"__str__": lambda self, name=name: name})()
-        assert kernel[(1,)](Buffer(dtype)).src.signature["value"] == "*" + name.replace("int", "i").replace("float", "fp")
+        assert kernel[(1,)](Buffer(dtype)).src.signature["value"] == "*" + name.replace("int", "i").replace(
+            "float", "fp"
+        )
         del dtype
 
 
@@ -211,10 +233,22 @@ def test_an_object_whose_class_changes_is_read_anew(fast):
 
 @pytest.mark.parametrize(
     "value",
-    ["text", [1], b"x", np.int32(1), np.zeros(1), Colour.RED, tl.float32, 2**64, -(2**63) - 1, (1, "text"),
-     Buffer("complex64"), SimpleNamespace(data_ptr=lambda: 0)],
+    [
+        "text",
+        [1],
+        b"x",
+        np.int32(1),
+        np.zeros(1),
+        Colour.RED,
+        tl.float32,
+        2**64,
+        -(2**63) - 1,
+        (1, "text"),
+        Buffer("complex64"),
+        SimpleNamespace(data_ptr=lambda: 0),
+    ],
     ids=lambda value: type(value).__name__,
-)  # fmt: skip
+)
 def test_a_value_that_triton_refuses(driver, value):
     good, bad = (lambda kernel: kernel[(1,)](X, X, X, 5)), (lambda kernel: kernel[(1,)](X, X, X, value))
     same_error(driver, lambda: triton.jit(add), good, bad, "add", "'n'")

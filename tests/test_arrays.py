@@ -89,10 +89,15 @@ def test_a_pageable_or_untyped_array_is_refused(driver, handle):
 
 @pytest.mark.parametrize(
     "stream",
-    [0x50, CUstream(0x50), SimpleNamespace(cuda_stream=0x50), SimpleNamespace(ptr=0x50),
-     SimpleNamespace(__cuda_stream__=lambda: (0, 0x50))],
+    [
+        0x50,
+        CUstream(0x50),
+        SimpleNamespace(cuda_stream=0x50),
+        SimpleNamespace(ptr=0x50),
+        SimpleNamespace(__cuda_stream__=lambda: (0, 0x50)),
+    ],
     ids=["int", "CUstream", "torch", "cupy", "protocol"],
-)  # fmt: skip
+)
 def test_any_stream(driver, handle, stream):
     handle[(1,)](X, X, X, 8, stream=stream)
     assert driver.take()[0].stream == 0x50 and driver.waits == []
@@ -163,9 +168,14 @@ def test_descriptors_can_be_made_from_any_array(driver):
 
 @pytest.mark.parametrize(
     ("args", "kind", "words"),
-    [((0x1000,), TypeError, "element type"), ((0x1000, "real"), TypeError, "no element type for real"),
-     ((-1, "fp32"), OverflowError, "negative"), (([1.0],), TypeError, "got list"), ((Interface(), "fp16"), TypeError, "own dtype")],
-)  # fmt: skip
+    [
+        ((0x1000,), TypeError, "element type"),
+        ((0x1000, "real"), TypeError, "no element type for real"),
+        ((-1, "fp32"), OverflowError, "negative"),
+        (([1.0],), TypeError, "got list"),
+        ((Interface(), "fp16"), TypeError, "own dtype"),
+    ],
+)
 def test_a_bad_pointer(args, kind, words):
     with pytest.raises(kind, match=words):
         fastlaunch.pointer(*args)

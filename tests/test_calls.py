@@ -70,11 +70,32 @@ def test_a_launch_returns_tritons_compiled_kernel(fast):
 
 
 @pytest.mark.parametrize(
-    "grid", [(7,), (2, 3), (2, 3, 4), [5, 6], (2, 3, 4, 5), (np.int64(3),), (True,), (2**31 - 1,), range(1, 3),
-             lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]), len(meta))], ids=lambda grid: type(grid).__name__,
-)  # fmt: skip
+    "grid",
+    [
+        (7,),
+        (2, 3),
+        (2, 3, 4),
+        [5, 6],
+        (2, 3, 4, 5),
+        (np.int64(3),),
+        (True,),
+        (2**31 - 1,),
+        range(1, 3),
+        lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]), len(meta)),
+    ],
+    ids=lambda grid: type(grid).__name__,
+)
 def test_grids(driver, grid):
     same_launches(driver, make, (X, Y, OUT, 1000, {"num_warps": 2}), grid=grid)
+
+
+def test_one_kernel_with_one_grid_after_another(driver):
+    def scenario():
+        kernel = make()
+        for grid in [(2,), (2,), (3,), (3, 1), (3, 2), (2, 3), [4], (2, 3), (2,)]:
+            kernel[grid](X, Y, OUT, 5)
+
+    same_as_triton(driver, scenario, fast=8)
 
 
 @pytest.mark.parametrize("grid", [(0,), (4, 0), (-1,)])
@@ -93,7 +114,9 @@ def test_a_grid_that_overflows_with_its_cluster_is_refused(fast):
     assert fast.take() == []
 
 
-@pytest.mark.parametrize("grid", [(), 4, None, (1.5,), ("a",), (2**31,), (1, 65536), (-1, -1), lambda meta: 4], ids=repr)
+@pytest.mark.parametrize(
+    "grid", [(), 4, None, (1.5,), ("a",), (2**31,), (1, 65536), (-1, -1), lambda meta: 4], ids=repr
+)
 def test_a_wrong_grid(driver, grid):
     same_error(driver, make, good, lambda kernel: kernel[grid](X, Y, OUT, 5), "add", "grid")
 
@@ -162,7 +185,18 @@ def test_stats_say_which_parameter_compiled_again(fast):
 @pytest.mark.parametrize("name", ["cdiv", "next_power_of_2"])
 def test_host_helpers_give_tritons_results(name):
     function = getattr(triton, name)  # taken before install()
-    numbers = [*range(-5, 20), 2**30 - 1, 2**30, 2**31, 2**63, 2**70, -(2**40), True, np.int64(9), triton.language.constexpr(7)]
+    numbers = [
+        *range(-5, 20),
+        2**30 - 1,
+        2**30,
+        2**31,
+        2**63,
+        2**70,
+        -(2**40),
+        True,
+        np.int64(9),
+        triton.language.constexpr(7),
+    ]
     calls = [(x, y) for x in [*numbers, 2.5] for y in numbers] if name == "cdiv" else [(n,) for n in numbers]
 
     def results():

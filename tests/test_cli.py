@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -24,7 +25,13 @@ def work(sizes):
 
 
 def command(*args, **options):
-    return subprocess.run([sys.executable, "-m", "fastlaunch", *args], capture_output=True, text=True, **options)
+    return subprocess.run(
+        [sys.executable, "-m", "fastlaunch", *args],
+        capture_output=True,
+        text=True,
+        cwd=Path(__file__).parent,
+        **options,
+    )
 
 
 def test_bench_writes_json_and_a_chart(tmp_path):
@@ -43,11 +50,22 @@ def test_doctor_says_whether_a_launch_works():
 
 @pytest.mark.parametrize(
     "args",
-    [[], ["jump"], ["bench", "--fast"], ["bench", "--bursts", "0"], ["bench", "--plot", "chart.txt"],
-     ["bench", "--plot", "nowhere/chart.png"], ["run"], ["run", "-m"], ["run", "missing.py"], ["run", "--now", "x.py"],
-     ["run", "-m", "missing_module"], ["doctor", "now"]],
+    [
+        [],
+        ["jump"],
+        ["bench", "--fast"],
+        ["bench", "--bursts", "0"],
+        ["bench", "--plot", "chart.txt"],
+        ["bench", "--plot", "nowhere/chart.png"],
+        ["run"],
+        ["run", "-m"],
+        ["run", "missing.py"],
+        ["run", "--now", "x.py"],
+        ["run", "-m", "missing_module"],
+        ["doctor", "now"],
+    ],
     ids=" ".join,
-)  # fmt: skip
+)
 def test_a_wrong_command_line_gets_one_line(args):
     result = command(*args)
     assert result.returncode != 0 and result.stdout == "" and len(result.stderr.splitlines()) == 1
@@ -74,7 +92,10 @@ def test_run_keeps_the_programs_own_sitecustomize(python, tmp_path):
     python("import sitecustomize; assert sitecustomize.MARK == 5", before=RUN, PYTHONPATH=str(tmp_path / "site"))
 
 
-@pytest.mark.parametrize("first", ["import fastlaunch; fastlaunch.prepare", "import triton.language", "import fastlaunch; fastlaunch.install()"])
+@pytest.mark.parametrize(
+    "first",
+    ["import fastlaunch; fastlaunch.prepare", "import triton.language", "import fastlaunch; fastlaunch.install()"],
+)
 def test_run_installs_whatever_is_imported_first(python, first):
     python(f"{first}\n{LAUNCH}\nassert work([5, 5]) == 1", before=RUN)
 

@@ -81,6 +81,16 @@ def test_a_hidden_parameter_that_triton_adds_is_never_left_out(fast):
     assert fast.take() == []
 
 
+def test_a_binary_may_take_fewer_parameters_than_its_signature(driver):
+    def scenario():
+        compiled = compile_add()
+        compiled._init_handles()
+        driver.functions[compiled.function].sizes.pop()
+        compiled[(1, 1, 1)](X, Y, OUT, 5, 128)
+
+    same_as_triton(driver, scenario)
+
+
 def test_profile_scratch(driver, monkeypatch):
     def scenario():
         compiled, asked = compile_add(), []
@@ -117,7 +127,11 @@ def test_utils_offer_all_that_tritons_do(driver):
     assert ours is not stock and isinstance(triton.runtime.driver.active, nvidia.CudaDriver)
     assert all(callable(getattr(ours, name)) for name in vars(stock))
     assert ours.get_device_properties(1) == stock.get_device_properties(1)
-    assert (ours.get_device_capability(1), ours.get_device_capability(), ours.is_stream_capturing(5)) == ((9, 0), (9, 0), False)
+    assert (ours.get_device_capability(1), ours.get_device_capability(), ours.is_stream_capturing(5)) == (
+        (9, 0),
+        (9, 0),
+        False,
+    )
     ours.set_current_device(2)
     assert (ours.get_current_device(), ours.get_default_stream(3), driver.device) == (2, 0, 3)
     for _ in range(3):
@@ -142,7 +156,9 @@ def test_our_encoders_give_the_bytes_of_tritons(driver):
     calls = [(name, tiled) for name in ("fill_tma_descriptor", "fill_tma_descriptor_tiled") if hasattr(stock, name)]
     if hasattr(stock, "fill_tma_descriptor_im2col"):
         rest = ([1, 2, 1],) if versions.HAS_IM2COL else (32, 16, [1, 2, 1])
-        calls.append(("fill_tma_descriptor_im2col", (0x1000, 1, 2, 6, [16, 32], [2, 8, 32], [256, 32, 1], 0, [-1], [1], *rest)))
+        calls.append(
+            ("fill_tma_descriptor_im2col", (0x1000, 1, 2, 6, [16, 32], [2, 8, 32], [256, 32, 1], 0, [-1], [1], *rest))
+        )
     for name, args in calls:
         theirs = getattr(stock, name)(*args)
         assert protocol.FUNCTIONS[name](*args) == ctypes.string_at(id(theirs) + type(theirs).__basicsize__ - 128, 128)
@@ -157,7 +173,8 @@ def test_tritons_own_launcher_class_runs_on_our_utils_without_a_compiler(python,
         from kernels import *
         fastlaunch.install()
         args = descriptor(), (X, 1, (0.5,)), 7
-        compiled = made_from("tile, rest, N: tl.constexpr")[(2,)](*args, num_ctas=2, launch_pdl=True)
+        kernel = made_from("tile, rest, N: tl.constexpr", "tl.store(rest[0] + tl.arange(0, 256), N)")
+        compiled = kernel[(2,)](*args, num_ctas=2, launch_pdl=True)
         run = CudaLauncher(compiled.src, compiled.metadata)
         run(2, 1, 1, 0, compiled.function, compiled.packed_metadata, None, None, None, *args)
         ours, theirs = driver.take()
@@ -166,7 +183,9 @@ def test_tritons_own_launcher_class_runs_on_our_utils_without_a_compiler(python,
     python(source, CC="/bin/false", TRITON_CACHE_DIR=str(tmp_path / "cache"))
 
 
-@pytest.mark.skipif(not versions.has_hidden_arguments(SimpleNamespace(instrumentation_mode="gsan")), reason="needs Triton 3.8")
+@pytest.mark.skipif(
+    not versions.has_hidden_arguments(SimpleNamespace(instrumentation_mode="gsan")), reason="needs Triton 3.8"
+)
 def test_the_race_detector_keeps_tritons_launcher(fast):
     compiled = compile_add()
     compiled.metadata = compiled.metadata._replace(instrumentation_mode="gsan")
@@ -183,8 +202,12 @@ def test_a_launcher_captured_before_install_still_takes_descriptors(driver):
 
 
 def test_structs_and_constants_match_cuda_h(tmp_path):
-    checks = [f'_Static_assert({expression} == {value}, "{expression}");' for expression, value in _core.cuda_layout().items()]
+    checks = [
+        f'_Static_assert({expression} == {value}, "{expression}");' for expression, value in _core.cuda_layout().items()
+    ]
     (tmp_path / "check.c").write_text("\n".join(["#include <stddef.h>", '#include "cuda.h"', *checks]))
     include = Path(nvidia.__file__).with_name("include")
-    result = subprocess.run(["cc", "-fsyntax-only", f"-I{include}", tmp_path / "check.c"], capture_output=True, text=True)
+    result = subprocess.run(
+        ["cc", "-fsyntax-only", f"-I{include}", tmp_path / "check.c"], capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr

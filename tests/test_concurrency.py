@@ -41,7 +41,9 @@ def test_sixteen_threads_each_launch_their_own_arguments(fast, interface):
     seen = {(launch.device, launch.stream, launch.grid[0], launch.integer(3)) for launch in fast.take()}
     sizes = [(thread, 1000 * thread + 2 * step + 3) for thread in range(16) for step in range(50)]
     assert seen == {(thread % 4, thread + 100, n, n) for thread, n in sizes}
-    assert total("fast") >= 16 * 46  # as in Triton, each of a device's four threads may compile, and displace the others
+    assert (
+        total("fast") >= 16 * 46
+    )  # as in Triton, each of a device's four threads may compile, and displace the others
 
 
 def test_a_threads_first_cuda_call_is_a_launch_on_its_own_device(fast):
@@ -81,7 +83,11 @@ def test_a_launch_in_progress_survives(fast, what):
     kernel = triton.jit(add)
     launcher = fastlaunch.prepare(kernel, X, Y, OUT, 5) if what == "close" else kernel
     launcher[(1,)](X, Y, OUT, 5)
-    action = {"clear": kernel.device_caches.clear, "uninstall": fastlaunch.uninstall, "close": getattr(launcher, "close", 0)}
+    action = {
+        "clear": kernel.device_caches.clear,
+        "uninstall": fastlaunch.uninstall,
+        "close": getattr(launcher, "close", 0),
+    }
     unloads = []
 
     def meanwhile(launch):

@@ -111,9 +111,14 @@ def test_im2col(driver):
 
 @pytest.mark.parametrize(
     ("field", "value", "word"),
-    [("strides", [64, 2], "last stride"), ("strides", [65, 1], "multiples of 16"), ("shape", [0, 64], "tensor map"),
-     ("shape", [64], "rank"), ("shape", [6.5, 64], "float")],
-)  # fmt: skip
+    [
+        ("strides", [64, 2], "last stride"),
+        ("strides", [65, 1], "multiples of 16"),
+        ("shape", [0, 64], "tensor map"),
+        ("shape", [64], "rank"),
+        ("shape", [6.5, 64], "float"),
+    ],
+)
 def test_a_descriptor_that_was_edited_wrongly(driver, field, value, word):
     def bad(kernel):
         tile = descriptor()

@@ -80,7 +80,9 @@ def test_a_module_whose_loading_failed_half_way_is_unloaded(fast):
 
 def test_a_failed_launch_names_the_kernel(fast):
     fast.fail("cuLaunchKernelEx", 701)
-    with pytest.raises(RuntimeError, match=r"^Triton Error \[CUDA\]: .*LAUNCH_OUT_OF_RESOURCES.*add with grid \(3, 1, 1\)"):
+    with pytest.raises(
+        RuntimeError, match=r"^Triton Error \[CUDA\]: .*LAUNCH_OUT_OF_RESOURCES.*add with grid \(3, 1, 1\)"
+    ):
         triton.jit(add)[(3,)](X, Y, OUT, 5)
 
 

@@ -78,7 +78,9 @@ def refused(function, args, reason):
     fastlaunch.reset_stats()
     results = [graphed(*args) for _ in range(4)]
     counts = fastlaunch.stats(graphed)
-    assert counts.fast == 0 and counts.launches == 4 and all(reason in found for found in counts.left) and counts.left, counts
+    assert (
+        counts.fast == 0 and counts.launches == 4 and all(reason in found for found in counts.left) and counts.left
+    ), counts
     with pytest.raises(fastlaunch.NotReplayable, match=reason):
         for _ in range(2):
             strict(*args)
@@ -150,7 +152,10 @@ def test_results_are_fresh_and_keep_their_structure_and_aliasing(new):
 
     def step(x):
         out = mixed(x, x)
-        return {"pair": Pair(out, out[4:8]), "more": [out, out.view(torch.int16)[3:], x, x[2::2], weight, weight[1:], 5]}
+        return {
+            "pair": Pair(out, out[4:8]),
+            "more": [out, out.view(torch.int16)[3:], x, x[2::2], weight, weight[1:], 5],
+        }
 
     graphed, x = check(step, lambda: (new(2, SIZE)[1],)), new()
     first, second = graphed(x), graphed(x)
@@ -168,7 +173,13 @@ def test_everything_that_a_recording_depends_on_is_in_its_key(new):
     base, graphed = new(4 * SIZE), fastlaunch.graph(step, strict=True)
     x, y = base[:SIZE], base[2 * SIZE : 3 * SIZE]
     calls = [(x, y), (x[:32], y), (x.view(8, 8), y), (x.view(8, 8).T, y), (base[1 : SIZE + 1], y), (x, x), (x, x[:])]
-    calls += [(x, base[4 : SIZE + 4]), (x, base[8 : SIZE + 8]), (x, y, 2.0), (x, y, 2.0, [1]), (x, y, 2.0, {"a": 1, "b": x})]
+    calls += [
+        (x, base[4 : SIZE + 4]),
+        (x, base[8 : SIZE + 8]),
+        (x, y, 2.0),
+        (x, y, 2.0, [1]),
+        (x, y, 2.0, {"a": 1, "b": x}),
+    ]
     for args in calls * 3:
         assert torch.equal(graphed(*args), step(*args))
     assert graphed.recordings == len(calls) == fastlaunch.stats(graphed).fast
@@ -412,7 +423,9 @@ def test_keys_that_keep_changing_stop_being_recorded(new, what):
     graphed = fastlaunch.graph(lambda x, n: runs.append(None) or mixed(x, weights[0]), max_recordings=2)
     for step in range(100):
         weights[0] = new() if what == "outside" else weights[0]
-        assert torch.equal(graphed(x, {"arguments": step, "rotation": step % 5, "outside": 0}[what]), 3 * x + weights[0])
+        assert torch.equal(
+            graphed(x, {"arguments": step, "rotation": step % 5, "outside": 0}[what]), 3 * x + weights[0]
+        )
     counts = fastlaunch.stats(graphed)
     assert counts.misses < 10 and counts.left["its arguments or outside tensors keep changing"] > 50
 

@@ -6,12 +6,12 @@ import struct
 import pytest
 import triton
 import triton.language as tl
-from binaries import SIGNATURE, saxpy_cubin
 from cuda.bindings.driver import CUdeviceptr
 
 import fastlaunch
 from fastlaunch.testing import Buffer
 
+from binaries import SIGNATURE, saxpy_cubin
 from kernels import OUT, X, Y, add, copy_with_device_descriptor
 
 
@@ -25,7 +25,12 @@ def test_parameters_and_pointer_kinds(driver):
     saxpy[(4,)](0.5, CUdeviceptr(X.address), fastlaunch.pointer(0x2000, "fp32"), 1000)
     saxpy.bind([4], 0.5, X, CUdeviceptr(0x2000), 1000)()
     first, *others = driver.take()
-    assert first.params == (struct.pack("f", 0.5), struct.pack("Q", X.address), struct.pack("Q", 0x2000), struct.pack("i", 1000))
+    assert first.params == (
+        struct.pack("f", 0.5),
+        struct.pack("Q", X.address),
+        struct.pack("Q", 0x2000),
+        struct.pack("i", 1000),
+    )
     assert others == [first] * 2 and (first.grid, first.block) == ((4, 1, 1), (256, 1, 1))
     assert fastlaunch.stats(saxpy).fast == 3 and (saxpy.cubin, saxpy.ptx, saxpy.occupancy) == (saxpy_cubin(), None, 1.0)
 
@@ -103,7 +108,7 @@ def test_a_truncated_binary_never_reaches_the_driver(driver):
 
 
 def test_a_binary_for_another_architecture(driver):
-    with pytest.raises(RuntimeError, match="NO_BINARY_FOR_GPU.*saxpy"):
+    with pytest.raises(RuntimeError, match=r"NO_BINARY_FOR_GPU.*saxpy"):
         load(saxpy_cubin("sm_80"))
 
 

@@ -27,7 +27,11 @@ def test_memory_and_reference_counts_stay_flat(fast, long, capsys):
     """Ten million launches with --long, a fifth of them failing."""
     plain, tile, n, text = triton.jit(add), descriptor(), 2**40, "".join(["re", "lu"])
     wrapped = triton.heuristics({"n": lambda args: n})(tuned(configs=[triton.Config({"BLOCK": 64}, pre_hook=len)] * 2))
-    tma, scratch, constant = triton.jit(copy_tile), triton.jit(copy_with_device_descriptor), made_from("a, B: tl.constexpr")
+    tma, scratch, constant = (
+        triton.jit(copy_tile),
+        triton.jit(copy_with_device_descriptor),
+        made_from("a, B: tl.constexpr"),
+    )
     handle = fastlaunch.prepare(plain, X, Y, OUT, n)
     bound, compiled = handle.bind((1,), X, Y, OUT, n), plain[(1,)](X, Y, OUT, n)
     triton.set_allocator(lambda *_: Y)
@@ -62,7 +66,9 @@ def test_memory_and_reference_counts_stay_flat(fast, long, capsys):
     before, after = measure(100), measure(rounds)
     triton.set_allocator(triton.runtime._allocation._NULL_ALLOCATOR)
     assert after[0] == before[0] and abs(after[1] - before[1]) < 200 and abs(after[3] - before[3]) < 200
-    assert after[2] - before[2] < 1 << 20 or "asan" in os.environ.get("LD_PRELOAD", "")  # which holds on to freed memory
+    assert after[2] - before[2] < 1 << 20 or "asan" in os.environ.get(
+        "LD_PRELOAD", ""
+    )  # which holds on to freed memory
     assert total("fast") > 8 * rounds
     with capsys.disabled():
         print(f"\n{10 * rounds} launches: {after[2] - before[2]} more bytes resident" * long, end="")

@@ -29,7 +29,13 @@ def test_each_launch_gets_the_variant_that_triton_would_pick(driver):
     kernel = triton.jit(add)
     handle = fastlaunch.prepare(kernel, X, Y, OUT, 1024, BLOCK=64, num_warps=2)
     assert driver.take() == [] and not kernel.device_caches and not fastlaunch.status()
-    calls = [(X, Y, OUT, 1024), (X, Y, OUT, 1), (X, Y, OUT, 33), (X, Y, OUT, 2**33), (Buffer(tl.float32, 4), Y, OUT, 16)]
+    calls = [
+        (X, Y, OUT, 1024),
+        (X, Y, OUT, 1),
+        (X, Y, OUT, 33),
+        (X, Y, OUT, 2**33),
+        (Buffer(tl.float32, 4), Y, OUT, 16),
+    ]
     for args in [*calls, (Buffer(tl.float16), Y, OUT, 16)] * 2:
         assert handle[grid](*args) is None
         kernel[grid](*args, BLOCK=64, num_warps=2)

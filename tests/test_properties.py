@@ -10,7 +10,6 @@ import struct
 from unittest import mock
 
 import pytest
-import triton
 import triton.language as tl
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
@@ -23,8 +22,12 @@ from fastlaunch.testing import Buffer
 from kernels import made_from
 from oracle import total
 
-EDGES = [base + step for base in (0, 16, 2**30, 2**31, -(2**31), 2**32, 2**63 - 2, 2**63, 2**64 - 2) for step in (-1, 0, 1)]
-arrays = st.builds(Buffer, st.sampled_from([tl.float32, tl.float16, tl.int8]), st.sampled_from([0, 16, 4096, 4100, 4097]))
+EDGES = [
+    base + step for base in (0, 16, 2**30, 2**31, -(2**31), 2**32, 2**63 - 2, 2**63, 2**64 - 2) for step in (-1, 0, 1)
+]
+arrays = st.builds(
+    Buffer, st.sampled_from([tl.float32, tl.float16, tl.int8]), st.sampled_from([0, 16, 4096, 4100, 4097])
+)
 floats = st.sampled_from([0.0, -0.0, 0.1, 1.0, -2.5, 1e-40, 6e4, float("inf")])
 leaves = st.one_of(st.sampled_from(EDGES), arrays, floats, st.booleans(), st.none())
 # Triton mixes up constexprs that are equal, which is tested apart, so no two of these are.
@@ -142,7 +145,9 @@ def test_generated_programs_launch_as_in_triton(driver, long, capsys):
     @given(programs())
     def compare(program):
         parameters, options, steps = program
-        expected, got = (World(driver, template, parameters, options, on).run(steps, 30 if long else 2) for on in (0, 1))
+        expected, got = (
+            World(driver, template, parameters, options, on).run(steps, 30 if long else 2) for on in (0, 1)
+        )
         assert got == expected
         counts.update(programs=1, launches=len(got[1]))
 

@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import gc
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +17,7 @@ from triton.runtime.jit import JITFunction
 import fastlaunch
 from fastlaunch.glue import versions
 
-from kernels import OUT, X, Y, add, made_from
+from kernels import OUT, X, Y, add, anything, descriptor, made_from
 from oracle import error_of, same_as_triton, total
 
 
@@ -116,7 +117,9 @@ def test_another_active_driver_gets_the_launch(driver):
     assert fastlaunch.stats(kernel).left == {"another driver is active (CudaDriver)": 1}
 
 
-@pytest.mark.parametrize("where", ["kernel", "runtime", "new runtime", "compilation", "casts", "casts environment"])
+@pytest.mark.parametrize(
+    "where", ["kernel", "runtime", "new runtime", "compilation", "casts", "casts environment", "casts putenv"]
+)
 def test_knobs_enter_the_key(driver, monkeypatch, where):
     if where.startswith("casts") and not versions.HAS_CASTS_KNOB:
         pytest.skip("needs Triton 3.9")
@@ -133,12 +136,26 @@ def test_knobs_enter_the_key(driver, monkeypatch, where):
                 patch.setitem(vars(knobs.compilation), "fpsan_homomorphic_casts", True)
             elif where == "casts environment":
                 patch.setenv("TRITON_FPSAN_HOMOMORPHIC_CASTS", "1")
+            elif where == "casts putenv":
+                os.putenv("TRITON_FPSAN_HOMOMORPHIC_CASTS", "1")
             else:
                 patch.setattr(kernel if where == "kernel" else knobs.runtime, "debug", True)
             changed = launch(kernel, 2)
+        os.unsetenv("TRITON_FPSAN_HOMOMORPHIC_CASTS")
         return changed is not first, launch(kernel) is first
 
     assert same_as_triton(driver, scenario)[0] == (True, True)
+
+
+def test_an_attribute_set_by_specialized_bytecode_is_noticed(driver):
+    def scenario():
+        kernel, tile, tiled = triton.jit(add), descriptor(), triton.jit(anything)
+        for step in range(200):
+            kernel.debug, tile.shape = step % 3 == 0, [16 + step, 64]
+            yield launch(kernel).metadata.debug
+            tiled[(1,)](tile)
+
+    same_as_triton(driver, lambda: list(scenario()))
 
 
 @pytest.mark.skipif(not versions.CALLS_STAGES_HOOK_PER_LAUNCH, reason="needs Triton 3.7")
@@ -284,7 +301,9 @@ def test_warmup_and_preload_fill_the_cache_that_launches_use(driver, monkeypatch
     def scenario():
         kernel, saved = triton.jit(add), []
         with monkeypatch.context() as patch:
-            patch.setattr(knobs.runtime, "jit_cache_hook", lambda compile, **_: saved.append(compile["specialization_data"]))
+            patch.setattr(
+                knobs.runtime, "jit_cache_hook", lambda compile, **_: saved.append(compile["specialization_data"])
+            )
             warmed = kernel.warmup(X, Y, OUT, 5, grid=(1,))
         untouched = warmed.module is None and not driver.launches
         again = triton.jit(add)

@@ -15,7 +15,8 @@ from oracle import same_as_triton, same_error, same_launches, total
 
 
 def test_every_dtype_and_alignment(driver, torch):
-    names = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2"
+    names = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 "
+    names += "float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2"
     tensors = [torch.empty(64, dtype=getattr(torch, name)) for name in names.split()]
     x = torch.empty(64)
     tensors += [x[1:], x[4:], x[:0], x[64:], torch.empty(0), x[3], torch.nn.Parameter(x), torch.empty(4, device="meta")]
@@ -41,7 +42,9 @@ def test_plain_tensors_are_read_without_python(fast, torch):
 def test_a_tensor_that_triton_refuses(driver, torch, kind):
     bad = torch.eye(2).to_sparse() if kind == "sparse" else torch.empty(4, dtype=getattr(torch, kind))
     good = torch.empty(4, dtype=torch.uint8)
-    same_error(driver, lambda: triton.jit(anything), lambda k: k[(1,)](good), lambda k: k[(1,)](bad), "anything", "'value'")
+    same_error(
+        driver, lambda: triton.jit(anything), lambda k: k[(1,)](good), lambda k: k[(1,)](bad), "anything", "'value'"
+    )
 
 
 def test_a_tensor_that_moves_is_followed_and_none_is_held(fast, torch):
@@ -57,6 +60,18 @@ def test_a_tensor_that_moves_is_followed_and_none_is_held(fast, torch):
     gone = weakref.ref(tensor), weakref.ref(parameter)
     del tensor, parameter
     assert gone[0]() is gone[1]() is None
+
+
+def test_a_tensor_that_a_grid_callable_moves_is_followed(driver, torch):
+    first, second = torch.empty(2, 8)
+
+    def scenario():
+        kernel = triton.jit(anything)
+        for _ in range(2):
+            tensor = first.detach()
+            kernel[lambda meta: (meta["value"].set_(second).dim(),)](tensor)
+
+    assert same_as_triton(driver, scenario)[1][1].integer(0) == second.data_ptr()
 
 
 def test_a_subclass_or_a_patched_data_ptr_is_asked(driver, torch, monkeypatch):
@@ -124,7 +139,9 @@ def test_a_warm_kernel_pickles_as_inductor_pickles_it(fast):
 
 KERNELS = {
     "plain": lambda: triton.jit(add),
-    "autotuned": lambda: triton.autotune([triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128})], [])(triton.jit(add)),
+    "autotuned": lambda: triton.autotune([triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128})], [])(
+        triton.jit(add)
+    ),
     "heuristic": lambda: triton.heuristics({"BLOCK": lambda args: triton.next_power_of_2(args["n"])})(triton.jit(add)),
 }
 

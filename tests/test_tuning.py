@@ -130,7 +130,9 @@ def test_heuristics_see_what_triton_shows_them(driver, order, direct):
         def with_rules(inner):
             return triton.heuristics({"A": rule(lambda a: a["n"] % 2), "B": rule(lambda a: a["A"] + 1)})(inner)
 
-        kernel = made_from("x, n, A: tl.constexpr, B: tl.constexpr, BLOCK: tl.constexpr = 8", "tl.store(x, A + B * BLOCK)")
+        kernel = made_from(
+            "x, n, A: tl.constexpr, B: tl.constexpr, BLOCK: tl.constexpr = 8", "tl.store(x, A + B * BLOCK)"
+        )
         kernel = with_rules(kernel) if order != "heuristics over tuner" else kernel
         kernel = tuned(kernel) if order != "heuristics" else kernel
         kernel = with_rules(kernel) if order in ("heuristics over tuner", "both sides") else kernel

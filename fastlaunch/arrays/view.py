@@ -12,7 +12,7 @@ from fastlaunch.arrays import protocols
 from fastlaunch.gpu import device, memory
 
 
-class ElementType(tl.dtype):  # type: ignore[misc]
+class ElementType(tl.dtype):
     """Equal to Triton's dtype of the same name, with the attribute of torch's that descriptors read."""
 
     @property
@@ -68,7 +68,9 @@ class View:
         """The first address and the number of bytes up to the last element."""
         if self.numel() == 0:
             return self._pointer.data_ptr(), 0
-        reaches = [(size - 1) * step * self.element_size() for size, step in zip(self.shape, self.stride(), strict=True)]
+        reaches = [
+            (size - 1) * step * self.element_size() for size, step in zip(self.shape, self.stride(), strict=True)
+        ]
         start = self._pointer.data_ptr() + sum(reach for reach in reaches if reach < 0)
         return start, sum(map(abs, reaches)) + self.element_size()
 

@@ -174,7 +174,9 @@ SHAPES = [
         "pool = [array() for _ in range(200)]\n",
         call="kernel[(1 + i % 3,)](out, pool[i], pool[199 - i], 1000 + i, BLOCK=128)",
     ),
-    _variant(_SMALL, "alternating", "two specializations in turn", call="kernel[(1,)](out, x1, x2, 16 + i % 2, BLOCK=128)"),
+    _variant(
+        _SMALL, "alternating", "two specializations in turn", call="kernel[(1,)](out, x1, x2, 16 + i % 2, BLOCK=128)"
+    ),
     _variant(_SMALL, "rotation", "200 specializations in rotation", call="kernel[(1,)](out, x1, x2, n0, BLOCK=i)"),
     _variant(
         ROWS[5],
@@ -223,5 +225,5 @@ def generated(seed: int, count: int) -> Case:
     return Case(f"random{count}", title, source, f"kernel[(1,)]({spelled})", None, spelled, arguments)
 
 
-GENERATED = [generated(seed, count) for seed, count in enumerate((0, 1, 5, 11, 27, 64, 128))]
+GENERATED = [generated(seed, count) for seed, count in enumerate((0, 1, 5, 11, 27, 64, 128, 1000))]
 ALL = ROWS + SHAPES + GENERATED

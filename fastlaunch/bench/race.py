@@ -4,6 +4,7 @@ Launches come in bursts, so that the queue never fills. The device is synchronis
 clock. Contenders take turns, and each is given the median of its bursts.
 """
 
+import ast
 import contextlib
 import dataclasses
 import functools
@@ -73,8 +74,11 @@ def run_source(source: str, namespace: dict[str, Any]) -> dict[str, Any]:
 
 
 def loop(statement: str, namespace: dict[str, Any]) -> Callable[[int], object]:
-    source = f"def burst(calls):\n    for i in range(calls):\n        {statement}\n"
-    return run_source(source, namespace).pop("burst")  # type: ignore[no-any-return]
+    """The statement's arguments are local variables, as they are at a real launch site."""
+    names = {node.id for node in ast.walk(ast.parse(statement)) if isinstance(node, ast.Name)} & namespace.keys()
+    defaults = "".join(f", {name}={name}" for name in sorted(names - {"triton", "kernel"}))
+    source = f"def burst(calls{defaults}):\n    for i in range(calls):\n        {statement}\n"
+    return run_source(source, namespace).pop("burst")
 
 
 def _in_threads(burst: Callable[[int], object], threads: int) -> Callable[[int], object]:
@@ -170,6 +174,8 @@ bound_raw = handle.bind((1,), *map(raw, [{arguments}]))
                 effect = self.stage.effect(functools.partial(contender.burst, 1), self.namespace["out"])
             effects[name] = effect if self.stage.driver is None else effect[:1]
             if name == "fastlaunch" and (fastlaunch.stats(kernel).fast > before) != self.case.is_fast:
-                raise RuntimeError(f"{self.case.name}: the launch did not take the expected path: {fastlaunch.status()}")
+                raise RuntimeError(
+                    f"{self.case.name}: the launch did not take the expected path: {fastlaunch.status()}"
+                )
         if any(effect != effects["floor"] for effect in effects.values()) or effects["floor"] == []:
             raise RuntimeError(f"{self.case.name}: the contenders differ: {effects}")

@@ -29,7 +29,9 @@ def table(machine: Mapping[str, Any], rows: Sequence[Row]) -> str:
         times = row["microseconds"]
         cells = {name: f"{time:.2f}" for name, time in times.items()}
         if on_gpu and "floor" in times:
-            cells |= {name: f"{time:.2f} ({time / times['floor']:.2f})" for name, time in times.items() if name != "floor"}
+            cells |= {
+                name: f"{time:.2f} ({time / times['floor']:.2f})" for name, time in times.items() if name != "floor"
+            }
         gain = f"{times['triton'] / times['fastlaunch']:.1f}x" if {"triton", "fastlaunch"} <= times.keys() else "-"
         lines.append([row["title"], *(cells.get(name, "-") for name in names), gain])
     return f"{heading(machine)}\n\n{columns(lines)}"
@@ -38,7 +40,11 @@ def table(machine: Mapping[str, Any], rows: Sequence[Row]) -> str:
 def plot(machine: Mapping[str, Any], rows: Sequence[Row], path: str) -> None:
     from matplotlib.figure import Figure
 
-    bars = {"triton": ("Triton", "#9aa0a6"), "fastlaunch": ("fastlaunch", "#1a73e8"), "floor": ("driver alone", "#202124")}
+    bars = {
+        "triton": ("Triton", "#9aa0a6"),
+        "fastlaunch": ("fastlaunch", "#1a73e8"),
+        "floor": ("driver alone", "#202124"),
+    }
     figure = Figure(figsize=(10, 1.2 + 0.7 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for offset, (name, (label, colour)) in enumerate(bars.items()):

@@ -8,8 +8,7 @@ from typing import Any
 from triton import knobs
 
 from fastlaunch import counting, errors
-from fastlaunch._core import Dispatcher, KernelPlan
-from fastlaunch._core import Mode
+from fastlaunch._core import Dispatcher, KernelPlan, Mode
 from fastlaunch.glue import causes, driver, keys, limits, versions
 
 _JIT = importlib.import_module("triton.runtime.jit")

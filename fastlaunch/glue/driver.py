@@ -47,7 +47,7 @@ class FastDriver(CudaDriver):
 
     def get_benchmarker(self) -> Callable[..., Any]:
         if torch_abi.with_cuda() is not None:
-            return super().get_benchmarker()  # type: ignore[no-any-return]
+            return super().get_benchmarker()
         from fastlaunch.gpu.timing import do_bench
 
         return do_bench

@@ -9,9 +9,7 @@ from triton.backends.nvidia.driver import CudaLauncher
 from triton.runtime import _allocation
 
 from fastlaunch import counting
-from fastlaunch._core import Scratch, Target
-from fastlaunch._core import Counters, Launcher
-from fastlaunch._core import Layout
+from fastlaunch._core import Counters, Launcher, Layout, Scratch, Target
 from fastlaunch.glue import versions
 from fastlaunch.gpu import binary, device, tma
 
@@ -53,7 +51,8 @@ class BareLauncher(Launcher):
 
 
 def _fits(packed: list[int], wanted: list[int]) -> bool:
-    return len(packed) == len(wanted) and all(have >= want for have, want in zip(packed, wanted, strict=True))
+    """A binary may take fewer, as one put in with `ir_override` does: the driver reads only those."""
+    return len(packed) >= len(wanted) and all(have >= want for have, want in zip(packed, wanted, strict=False))
 
 
 def _resolve_descriptors(declared: Any, metadata: Iterator[Any]) -> Any:

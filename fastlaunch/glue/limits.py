@@ -30,4 +30,6 @@ def check(kernel: str, signature: Mapping[str, Any]) -> None:
         except ValueError as error:
             raise errors.blame(error, kernel, parameter) from None
     if size > MAX_PARAMETER_BYTES:
-        raise ValueError(f"{kernel}: the arguments take at least {size} bytes; the driver's limit is {MAX_PARAMETER_BYTES}")
+        raise ValueError(
+            f"{kernel}: the arguments take at least {size} bytes; the driver's limit is {MAX_PARAMETER_BYTES}"
+        )

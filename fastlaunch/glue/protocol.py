@@ -11,8 +11,7 @@ from typing import Any
 
 from triton.backends.nvidia import driver as nvidia
 
-from fastlaunch._core import Layout
-from fastlaunch._core import Template
+from fastlaunch._core import Layout, Template
 from fastlaunch.glue import versions
 from fastlaunch.glue.launcher import BareLauncher
 from fastlaunch.gpu import tma
@@ -105,8 +104,8 @@ def _encode(
         im2col=bool(im2col),
         fix_small=versions.FIXES_SMALL_TENSORS and tma.needs_small_tensor_fix(),
     )
-    fields = SimpleNamespace(shape=shape, strides=strides, padding="nan" if padding == 1 else "zero", **im2col)
-    return template.encode(fields, address)
+    fields = {"base": address, "shape": shape, "strides": strides, "padding": "nan" if padding == 1 else "zero"}
+    return template.encode(SimpleNamespace(**fields, **im2col))
 
 
 def fill_tma_descriptor_tiled(*args: Any) -> bytes:

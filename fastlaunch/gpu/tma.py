@@ -23,7 +23,7 @@ def rank_of(declared: str) -> int:
     return declared.partition("[")[2].partition("]")[0].count(",") + 1
 
 
-def template(declared: str, metadata: Mapping[str, Any] | None, **conventions: bool) -> Template:
+def template(declared: str, metadata: Mapping[str, Any] | None, **conventions: Any) -> Template:
     if metadata is None:
         return Template(rank_of(declared), **conventions)
     return Template(

@@ -43,8 +43,9 @@ class Graph(Replayer):
         """As a method, each instance gets a graph of its own, for which `self` is an outside value."""
         if instance is None:
             return self
-        function, *settings = self._settings
-        return vars(instance).setdefault(self._attribute, Graph(types.MethodType(function, instance), *settings))  # type: ignore[no-any-return, arg-type]
+        function, strict, max_recordings = self._settings
+        bound = Graph(types.MethodType(function, instance), strict, max_recordings)
+        return vars(instance).setdefault(self._attribute, bound)
 
     def _start(self) -> str | None:
         try:

@@ -105,4 +105,6 @@ def _assemble(tracer: Tracer, result: Result, arguments: int) -> Recording:
     outside = [region.tensor for region in tracer.regions.outside]
     executable = capture.Executable(tracer.launches)
     grad = torch.is_grad_enabled()
-    return Recording(tracer.launches, executable, patches, arguments, allocate, allocations, outside, grad, result.simplest())
+    return Recording(
+        tracer.launches, executable, patches, arguments, allocate, allocations, outside, grad, result.simplest()
+    )

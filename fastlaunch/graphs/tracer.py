@@ -10,8 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import TensorWrapper
 
 from fastlaunch import _core, torch_abi
-from fastlaunch._core import Packed
-from fastlaunch._core import Pointer
+from fastlaunch._core import Packed, Pointer
 from fastlaunch.graphs import kernels
 from fastlaunch.graphs.regions import Argument, Region, Regions, Temporary
 
@@ -150,7 +149,7 @@ class Tracer:
             self.refuse("it depends on the storage offset of an argument")
 
 
-class Operators(TorchDispatchMode):  # type: ignore[misc]
+class Operators(TorchDispatchMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
@@ -164,7 +163,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
             return self._tracer.run_operator(operator, args, kwargs or {})
 
 
-class HostReads(TorchFunctionMode):  # type: ignore[misc]
+class HostReads(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
@@ -173,7 +172,9 @@ class HostReads(TorchFunctionMode):  # type: ignore[misc]
         name = getattr(function, "__name__", "")
         name = getattr(function.__self__, "__name__", "") if name == "__get__" else name
         if name in _REVEALING and not _core.is_reading() and not _called_by_launcher():
-            self._tracer.refuse("it calls data_ptr()" if name == "data_ptr" else f"it reads a tensor on the host ({name})")
+            self._tracer.refuse(
+                "it calls data_ptr()" if name == "data_ptr" else f"it reads a tensor on the host ({name})"
+            )
         if name == "storage_offset":
             self._tracer.check_offset_is_known(args[0])
         return function(*args, **(kwargs or {}))

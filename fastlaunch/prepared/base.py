@@ -1,5 +1,6 @@
 """What every prepared kernel can do, wherever its binary came from."""
 
+import dataclasses
 import functools
 import inspect
 import math
@@ -7,8 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from fastlaunch import _core, errors
-from fastlaunch._core import Handle, HandlePlan
-from fastlaunch._core import Pointer
+from fastlaunch._core import Handle, HandlePlan, Pointer
 from fastlaunch.arrays import protocols
 from fastlaunch.glue.dispatcher import Source, sources_for
 from fastlaunch.gpu import binary, device
@@ -16,6 +16,21 @@ from fastlaunch.gpu import binary, device
 Grid = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
 _Self = TypeVar("_Self", bound="Kernel")
 _PLACEMENT = ("stream", "workspace")
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary:
+    signature: dict[str, Any]
+    options: dict[str, Any]
+    ptx: str | None
+    cubin: bytes | None
+    function: int
+    threads: int
+    shared_memory: int
+    scratch: int
+    """Bytes for each point of the grid."""
+    known_arguments: dict[str, Any]
+    """For a grid callable that is called without a launch."""
 
 
 def _checked_workspace(array: Any, size: int, alignment: int, kernel: str) -> Any:
@@ -50,51 +65,61 @@ class Kernel(Handle):
     def __repr__(self) -> str:
         return f"<{'closed ' * self.closed}fastlaunch kernel {self.name}({', '.join(self._parameters)})>"
 
-    # What a subclass tells about its binary
-
-    signature: dict[str, Any]
-    """Triton's name for the type of each argument."""
-    options: dict[str, Any]
-    ptx: str | None
-    cubin: bytes | None
-    shared_memory: int
-    """Dynamic, in bytes per block."""
-    _function: int
-    _threads: int
-
-    def _scratch_per_program(self) -> int:
-        raise NotImplementedError
-
-    def _grid_arguments(self) -> dict[str, Any]:
+    def _binary(self) -> Binary:
         raise NotImplementedError
 
     def _inner_call(self, sources: dict[str, Any], positional: int) -> tuple[list[Source], dict[str, Source]]:
+        """The positional and keyword arguments to pass on, from where the caller has put each parameter."""
         raise NotImplementedError
+
+    @property
+    def signature(self) -> dict[str, Any]:
+        """Triton's name for the type of each argument."""
+        return self._binary().signature
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The constexprs and options."""
+        return self._binary().options
+
+    @property
+    def ptx(self) -> str | None:
+        return self._binary().ptx
+
+    @property
+    def cubin(self) -> bytes | None:
+        return self._binary().cubin
+
+    @property
+    def shared_memory(self) -> int:
+        """Dynamic, in bytes per block."""
+        return self._binary().shared_memory
 
     @property
     def registers(self) -> int:
         """Per thread."""
-        return binary.attribute(self._function, "NUM_REGS")
+        return binary.attribute(self._binary().function, "NUM_REGS")
 
     @property
     def spills(self) -> int:
         """Local memory per thread, in 32-bit words."""
-        return binary.attribute(self._function, "LOCAL_SIZE_BYTES") // 4
+        return binary.attribute(self._binary().function, "LOCAL_SIZE_BYTES") // 4
 
     @property
     def blocks_per_multiprocessor(self) -> int:
-        return binary.max_active_blocks(self._function, self._threads, self.shared_memory)
+        found = self._binary()
+        return binary.max_active_blocks(found.function, found.threads, found.shared_memory)
 
     @property
     def occupancy(self) -> float:
         """The share of a multiprocessor's threads that this kernel can keep resident."""
         most = device.attribute(device.current(), "MAX_THREADS_PER_MULTIPROCESSOR")
-        return self.blocks_per_multiprocessor * self._threads / most
+        return self.blocks_per_multiprocessor * self._binary().threads / most
 
     def workspace_size(self, grid: Grid) -> int:
         """The bytes of scratch memory that a launch with this grid needs."""
-        size = self._scratch_per_program()
-        return size * math.prod((grid(self._grid_arguments()) if callable(grid) else grid)[:3])
+        found = self._binary()
+        return found.scratch * math.prod((grid(found.known_arguments) if callable(grid) else grid)[:3])
 
     # Called by the Cython half
 

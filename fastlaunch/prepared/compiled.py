@@ -11,7 +11,7 @@ from fastlaunch import _core, errors
 from fastlaunch.glue import driver, versions
 from fastlaunch.glue.dispatcher import Source
 from fastlaunch.prepared import layers
-from fastlaunch.prepared.base import Grid, Kernel
+from fastlaunch.prepared.base import Binary, Grid, Kernel
 
 
 class PreparedKernel(Kernel):
@@ -35,7 +35,9 @@ class PreparedKernel(Kernel):
         self._fixed = {name: value for name, value in given.items() if name not in runtime}
         self._scalars = {name: value for name, value in given.items() if isinstance(value, int | float)}
 
-        examples = [self._example(value, name) for value, name in zip(args, [*declared, *["*"] * len(args)], strict=False)]
+        examples = [
+            self._example(value, name) for value, name in zip(args, [*declared, *["*"] * len(args)], strict=False)
+        ]
         keywords = {name: self._example(value, name) if name in runtime else value for name, value in keywords.items()}
         try:
             compiled = outermost.run(*examples, grid=grid, warmup=True, **keywords)
@@ -71,55 +73,26 @@ class PreparedKernel(Kernel):
         # A default that the caller left out is left out for the wrappers too.
         return leading, {name: s for name, s in sources.items() if name in self._fixed or not isinstance(s, tuple)}
 
-    @property
-    def _compiled(self) -> Any:
+    def _binary(self) -> Binary:
+        compiled = self._latest
         if self.closed:
             raise RuntimeError(f"{self.name}: the kernel has been closed")
-        if self._latest is None:
+        if compiled is None:
             raise RuntimeError(f"{self.name}: not tuned yet: launch it, or give prepare() a grid")
-        return self._latest
-
-    @property
-    def signature(self) -> dict[str, Any]:  # type: ignore[override]
-        return {name: self._compiled.src.signature[name] for name in self._parameters}
-
-    @property
-    def options(self) -> dict[str, Any]:  # type: ignore[override]
-        """The constexprs, and the options that it was compiled with."""
-        metadata = self._compiled.metadata
-        names = [field.name for field in dataclasses.fields(CUDAOptions)]
-        named = {name: getattr(metadata, name) for name in names if hasattr(metadata, name)}
-        return named | {name: value for name, value in self._constants().items() if name not in self._parameters}
-
-    def _constants(self) -> dict[str, Any]:
-        names = self._innermost.arg_names
-        return {names[path[0]]: value for path, value in self._compiled.src.constants.items() if len(path) == 1}
-
-    @property
-    def ptx(self) -> str | None:  # type: ignore[override]
-        return self._compiled.asm.get("ptx")  # type: ignore[no-any-return]
-
-    @property
-    def cubin(self) -> bytes:  # type: ignore[override]
-        return bytes(self._compiled.kernel)
-
-    @property
-    def shared_memory(self) -> int:  # type: ignore[override]
-        return int(self._compiled.metadata.shared)
-
-    @property
-    def _function(self) -> int:  # type: ignore[override]
-        return int(self._compiled.function)
-
-    @property
-    def _threads(self) -> int:  # type: ignore[override]
-        return 32 * int(self._compiled.metadata.num_warps)
-
-    def _scratch_per_program(self) -> int:
-        return int(self._compiled.metadata.global_scratch_size * self._compiled.metadata.num_ctas)
-
-    def _grid_arguments(self) -> dict[str, Any]:
-        return self._constants() | self._scalars
+        metadata, names = compiled.metadata._asdict(), self._innermost.arg_names
+        constants = {names[path[0]]: value for path, value in compiled.src.constants.items() if len(path) == 1}
+        options = {field.name: metadata.get(field.name) for field in dataclasses.fields(CUDAOptions)}
+        return Binary(
+            signature={name: compiled.src.signature[name] for name in self._parameters},
+            options=options | {name: value for name, value in constants.items() if name not in self._parameters},
+            ptx=compiled.asm.get("ptx"),
+            cubin=compiled.kernel,
+            function=compiled.function,
+            threads=32 * metadata["num_warps"],
+            shared_memory=metadata["shared"],
+            scratch=metadata["global_scratch_size"] * metadata["num_ctas"],
+            known_arguments=constants | self._scalars,
+        )
 
 
 def prepare(kernel: Any, /, *example_args: Any, grid: Grid | None = None, **constexprs_and_options: Any) -> Kernel:

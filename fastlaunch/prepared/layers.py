@@ -22,7 +22,7 @@ class NeedsGrid(Exception):
     """Tuning has to launch, and there is no grid yet."""
 
 
-class OwnedKernel(CompiledKernel):  # type: ignore[misc]
+class OwnedKernel(CompiledKernel):
     """Unloads its module on every version of Triton, and without asking for the active driver."""
 
     def __del__(self) -> None:

@@ -12,11 +12,10 @@ from typing import Any
 from triton.runtime import _allocation
 
 from fastlaunch import counting, cubin
-from fastlaunch._core import Scratch, Target
-from fastlaunch._core import Layout
+from fastlaunch._core import Layout, Scratch, Target
 from fastlaunch.glue.dispatcher import Source
 from fastlaunch.gpu import api, binary, device
-from fastlaunch.prepared.base import Kernel
+from fastlaunch.prepared.base import Binary, Kernel
 
 _TRITON_SCRATCH_POINTERS = 2
 _SCRATCH_ALIGNMENT = 128
@@ -46,14 +45,12 @@ def _three(dimensions: int | Sequence[int], what: str) -> tuple[int, ...]:
 class LoadedKernel(Kernel):
     def __init__(self, image: bytes, name: str, signature: dict[str, str], options: dict[str, Any]) -> None:
         super().__init__(name, None, counting.counters_for(name))
-        self.stats_name, self.signature, self.options, self._image = name, signature, options, image
-        self.shared_memory, self._threads = options["shared_memory"], math.prod(options["block"])
+        self.stats_name, self._signature, self._options, self._image = name, signature, options, image
+        self._shared, self._threads = options["shared_memory"], math.prod(options["block"])
         self._parameters = {key: inspect.Parameter(key, inspect.Parameter.POSITIONAL_OR_KEYWORD) for key in signature}
         if cubin.is_binary(image):
-            self.cubin, self.ptx = image, None
             self._required = cubin.required_threads(cubin.sections(image).get(f".nv.info.{name}", b""))
         elif b".version" in image and b".target" in image:
-            self.cubin, self.ptx = None, image.rstrip(b"\0").decode(errors="replace")
             self._required = options["block"] if b".reqntid" in image else None
         else:
             raise ValueError(f"{name}: the binary is not a cubin, a fatbin or PTX")
@@ -63,26 +60,26 @@ class LoadedKernel(Kernel):
         self._loaded()
 
     def _load(self, index: int) -> tuple[Target, Module]:
-        options, limit = self.options, device.attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        if not 0 <= self.shared_memory <= limit:
-            raise ValueError(f"{self.name}: shared_memory must be 0 to {limit} bytes, not {self.shared_memory}")
-        handle, function, _, _, most_threads = binary.load(self.name, self._image, self.shared_memory, index)
+        options, limit = self._options, device.attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        if not 0 <= self._shared <= limit:
+            raise ValueError(f"{self.name}: shared_memory must be 0 to {limit} bytes, not {self._shared}")
+        handle, function, _, _, most_threads = binary.load(self.name, self._image, self._shared, index)
         module = Module(function=function)
         weakref.finalize(module, binary.unload, handle).atexit = False
         if self._threads > most_threads:
             raise ValueError(f"{self.name}: a block has at most {most_threads} threads, not {self._threads}")
         hidden = self._check_signature(function)
         attributes = binary.launch_attributes(
-            function, self.shared_memory, options["cluster"], options["cooperative"], options["launch_pdl"]
+            function, self._shared, options["cluster"], options["cooperative"], options["launch_pdl"]
         )
-        layout = Layout(self.name, self.signature, hidden, typed=True)
+        layout = Layout(self.name, self._signature, hidden, typed=True)
         scratch = Scratch(options["scratch"], _SCRATCH_ALIGNMENT, _allocation._allocator)
-        shape = options["block"], self.shared_memory, attributes
+        shape = options["block"], self._shared, attributes
         return Target(layout, function, index, *shape, hidden=hidden, scratch=scratch), module
 
     def _check_signature(self, function: int) -> int:
         """Returns how many pointers the binary takes after its arguments."""
-        given, real = Layout(self.name, self.signature, typed=True).sizes, binary.parameter_sizes(function)
+        given, real = Layout(self.name, self._signature, typed=True).sizes, binary.parameter_sizes(function)
         if real is None:
             raise RuntimeError(f"{self.name}: checking a signature needs a driver for CUDA 12.4 or later")
         # Triton's binaries, which fix their block size, end with two scratch pointers that a signature may leave out.
@@ -93,22 +90,26 @@ class LoadedKernel(Kernel):
                 f"{self.name}: the signature does not match the binary: it has {len(given)} parameters of {given} "
                 f"bytes, and the binary {len(real)} of {real}"
             )
-        if self.options["scratch"]:
+        if self._options["scratch"]:
             raise ValueError(f"{self.name}: scratch is for a Triton binary whose signature leaves its scratch out")
         return 0
 
     def _inner_call(self, sources: dict[str, Any], positional: int) -> tuple[list[Source], dict[str, Source]]:
         return list(sources.values()), {}
 
-    @property
-    def _function(self) -> int:  # type: ignore[override]
-        return int(self._loaded()[1].function)
-
-    def _scratch_per_program(self) -> int:
-        return int(self.options["scratch"])
-
-    def _grid_arguments(self) -> dict[str, Any]:
-        return {}
+    def _binary(self) -> Binary:
+        is_binary = cubin.is_binary(self._image)
+        return Binary(
+            signature=dict(self._signature),
+            options=dict(self._options),
+            ptx=None if is_binary else self._image.rstrip(b"\0").decode(errors="replace"),
+            cubin=self._image if is_binary else None,
+            function=self._loaded()[1].function,
+            threads=self._threads,
+            shared_memory=self._shared,
+            scratch=self._options["scratch"],
+            known_arguments={},
+        )
 
 
 def load(

@@ -138,7 +138,9 @@ class Answers:
         require(low(device) < self.driver.device_count, Result.CUDA_ERROR_INVALID_DEVICE)
         major, minor = self.driver.capability
         known = {**_DEVICE, "COMPUTE_CAPABILITY_MAJOR": major, "COMPUTE_CAPABILITY_MINOR": minor}
-        values = {int(getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")): value for name, value in known.items()}
+        values = {
+            int(getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")): value for name, value in known.items()
+        }
         require(low(attribute) in values)
         write("i", out, values[low(attribute)])
 
@@ -179,8 +181,17 @@ class Answers:
         threads = math.prod(cubin.required_threads(info) or [1024])
         # Debug sections name files and lines, which are not part of what runs.
         code = b"".join(data for section, data in sections.items() if re.match(r"\.(text|nv\.info)\.", section))
-        attributes = {_MAX_THREADS: threads, 1: 0, 3: 0, 4: 32, _MAX_DYNAMIC_SHARED: 48 << 10, _NON_PORTABLE_CLUSTERS: 0}
-        function = Function(name, hashlib.sha1(code).hexdigest(), module, device, cubin.parameter_sizes(info), attributes)
+        attributes = {
+            _MAX_THREADS: threads,
+            1: 0,
+            3: 0,
+            4: 32,
+            _MAX_DYNAMIC_SHARED: 48 << 10,
+            _NON_PORTABLE_CLUSTERS: 0,
+        }
+        function = Function(
+            name, hashlib.sha1(code).hexdigest(), module, device, cubin.parameter_sizes(info), attributes
+        )
         self.driver.functions[self._new(out)] = function
 
     def cuFuncGetAttribute(self, out: int, attribute: int, function: int) -> None:
@@ -282,7 +293,9 @@ class Answers:
         cluster = math.prod(dict(attributes).get(_CLUSTER, ()))
         require(cluster <= 8 or function.attributes[_NON_PORTABLE_CLUSTERS], Result.CUDA_ERROR_INVALID_CLUSTER_SIZE)
         values = self._params(function, params)
-        launch = Launch(function.name, function.binary, function.device, grid, block, shared, stream, attributes, values)
+        launch = Launch(
+            function.name, function.binary, function.device, grid, block, shared, stream, attributes, values
+        )
         if stream in self.captures:
             self.graphs[self.captures[stream]][next(self.driver.handles)] = launch
         else:

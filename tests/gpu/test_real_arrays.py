@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import triton
-from binaries import PTX, SIGNATURE, saxpy_cubin
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import fastlaunch
 
+from binaries import PTX, SIGNATURE, saxpy_cubin
 from kernels import add, copy_tile
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -29,10 +29,14 @@ def handle(gpu):
 
 @pytest.mark.parametrize("example", sorted(path.stem for path in EXAMPLES.glob("*.py")))
 def test_example(gpu, python, example):
-    if (example == "nvcc_kernel" and not shutil.which("nvcc")) or ("cupy" in example and not importlib.util.find_spec("cupy")):
+    if (example == "nvcc_kernel" and not shutil.which("nvcc")) or (
+        "cupy" in example and not importlib.util.find_spec("cupy")
+    ):
         pytest.skip("needs nvcc or CuPy")
     without_torch = "import torch" not in (EXAMPLES / f"{example}.py").read_text()
-    source = f"import kernels, runpy; {'kernels.hide_torch(); ' * without_torch}runpy.run_path('{EXAMPLES / example}.py')"
+    source = (
+        f"import kernels, runpy; {'kernels.hide_torch(); ' * without_torch}runpy.run_path('{EXAMPLES / example}.py')"
+    )
     assert python(source, **({"CC": "/bin/false"} if without_torch else {})).stdout
 
 
@@ -105,7 +109,11 @@ def test_binaries(gpu):
     compiled = triton.jit(add).warmup(*[gpu.float32] * 3, 5, grid=(1,))
     x, y = gpu.ones(1024, device="cuda"), gpu.zeros(1024, device="cuda")
     arch = "sm_{}{}".format(*gpu.cuda.get_device_capability())
-    for image, options in [(PTX, {}), (PTX.encode(), {"cooperative": True}), (saxpy_cubin(arch), {"cluster": 2, "shared_memory": 90000})]:
+    for image, options in [
+        (PTX, {}),
+        (PTX.encode(), {"cooperative": True}),
+        (saxpy_cubin(arch), {"cluster": 2, "shared_memory": 90000}),
+    ]:
         fastlaunch.load(image, "saxpy", SIGNATURE, 256, **options)[(4,)](2, x, y, 1024)
     for image in (compiled.asm["cubin"], compiled.asm["ptx"]):
         fastlaunch.load(image, "add", ["*fp32"] * 3 + ["i32"], 128)[(8,)](x, y, y, 1024)

@@ -109,7 +109,9 @@ def test_pinned_and_pageable_memory(gpu):
 
 def test_device_side_descriptors_on_a_side_stream(gpu):
     kernel, asked, side = triton.jit(copy_with_device_descriptor), [], gpu.cuda.Stream()
-    triton.set_allocator(lambda size, _, stream: asked.append((size, stream)) or gpu.empty(size, dtype=gpu.int8, device="cuda"))
+    triton.set_allocator(
+        lambda size, _, stream: asked.append((size, stream)) or gpu.empty(size, dtype=gpu.int8, device="cuda")
+    )
     with gpu.cuda.stream(side):
         for rows in (32, 64):
             x, out = gpu.randn(2, rows, 64, device="cuda")
@@ -162,7 +164,12 @@ def test_other_threads_run_while_the_queue_is_full(gpu):
 
 
 def test_sixteen_threads_on_their_own_streams(gpu):
-    kernel, barrier = triton.autotune([triton.Config({"BLOCK": size}) for size in (128, 256)], [], restore_value=["out"])(triton.jit(add)), threading.Barrier(16)
+    kernel, barrier = (
+        triton.autotune([triton.Config({"BLOCK": size}) for size in (128, 256)], [], restore_value=["out"])(
+            triton.jit(add)
+        ),
+        threading.Barrier(16),
+    )
 
     def work(thread):
         with gpu.cuda.stream(gpu.cuda.Stream()):

@@ -1,0 +1,60 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+PACKAGES ?= torch
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(PATH):$(BIN)
+SOURCES := pyproject.toml setup.py $(wildcard fastlaunch/*.pyx fastlaunch/*.pxd fastlaunch/testing/*.c)
+
+.PHONY: bench test long benchmarks lint sanitize coverage guards package
+
+bench: $(VENV)/installed
+	$(BIN)/fastlaunch bench $(ARGS)
+
+# A process has one driver, so a machine with a GPU takes two passes.
+test: $(VENV)/installed
+	$(BIN)/pytest $(ARGS)
+	if $(BIN)/python -c 'import fastlaunch.testing as t; exit(not t.has_gpu())'; then $(BIN)/pytest --recording $(ARGS); fi
+
+long: ARGS += --long
+long: test
+
+benchmarks: $(VENV)/installed
+	$(BIN)/pytest bench --benchmark-quiet $(ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/pip install --quiet ruff cython-lint mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint fastlaunch/*.pyx fastlaunch/*.pxd
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml --ignore-missing-stub fastlaunch._core
+
+# The next three build the core another way, so they work on a copy of the sources.
+COPY = rm -rf .envs/$@ && mkdir -p .envs/$@ && git ls-files -co --exclude-standard | tar cT - | tar xC .envs/$@ \
+	&& $(BIN)/pip install --quiet Cython coverage && cd .envs/$@ && export PYTHONPATH=$$PWD
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+
+# Python leaks by design, so leaks are left to tests/test_memory.py. libstdc++ must be there when ASan starts.
+sanitize: $(VENV)/installed
+	$(COPY) && CFLAGS="$(SANITIZERS) -fwrapv" LDFLAGS="$(SANITIZERS)" $(BIN)/python setup.py --quiet build_ext --inplace \
+	&& LD_PRELOAD="$$(cc -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+	$(BIN)/pytest --recording --capture=sys $(ARGS)
+
+coverage: $(VENV)/installed
+	$(COPY) && FASTLAUNCH_TRACE=1 $(BIN)/python setup.py --quiet build_ext --inplace \
+	&& $(BIN)/coverage run -m pytest --recording --deselect tests/test_memory.py $(ARGS) && $(BIN)/coverage report
+
+guards: $(VENV)/installed
+	$(COPY) && $(BIN)/python tests/break_guards.py $(ARGS)
+
+package: $(VENV)/installed
+	$(BIN)/pip install --quiet build
+	PYTHON=$(BIN)/python bash .ci/package
+
+$(VENV)/installed: $(SOURCES)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[test]' $(PACKAGES)
+	touch $@
