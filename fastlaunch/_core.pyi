@@ -37,6 +37,7 @@ def configure_entries(
     load_kernel: Any,
     host_functions: Any,
 ) -> None: ...
+def why_foreign() -> str | None: ...
 def redirect(function: Any, entry: str) -> None: ...
 def restore(function: Any) -> None: ...
 
@@ -177,7 +178,6 @@ class Counters:
     def left(self) -> dict[str, int]: ...
     @property
     def causes(self) -> dict[str, list[str]]: ...
-    def leave(self, reason: str) -> None: ...
 
 @disjoint_base
 class Callable:
@@ -187,6 +187,7 @@ class Callable:
 class Launcher(Callable):
     counters: Counters
     name: str
+    stock_launcher: Any
 
 @disjoint_base
 class Plan:

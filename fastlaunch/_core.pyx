@@ -1,4 +1,4 @@
-"""The warm path. Each file below has one subject, and uses only those above it.
+"""The warm path. Each file below has one subject.
 
 They are compiled as one module, because the driver's call empties the processor's caches: what a launch costs is
 mostly how much code it touches, and calls between modules cannot be inlined.
@@ -36,11 +36,16 @@ include "_current.pyx"
 # The steps of one launch
 include "_bind.pyx"
 include "_read.pyx"
+include "_pointer.pyx"
+include "_descriptor.pyx"
 include "_key.pyx"
 include "_lookup.pyx"
 include "_tensormap.pyx"
 include "_pack.pyx"
+include "_grid.pyx"
 include "_launch.pyx"
+include "_ordering.pyx"
+include "_packed.pyx"
 
 # The drop-in
 include "_knobs.pyx"

@@ -1,5 +1,8 @@
 # `JITFunction.run`: bind, read, look up and launch. Python is called only on a miss.
 
+cdef object CHECK_FIRST = object()
+
+
 @cython.final
 cdef class KernelPlan(Plan):
     """Its values are the parameters, then the options, then `grid` and `warmup` if they came as keywords."""
@@ -82,6 +85,8 @@ cdef class Dispatcher(Layer):
                 return leave(self, call, reason)
         read_place(&device, &request.stream)
         if unlikely(self.pre_run_calls[0] != 0):
+            if call.unchecked:
+                return CHECK_FIRST
             call_pre_run_hooks(self, call)
         request.frame = take_frame()
         try:
@@ -107,8 +112,12 @@ cdef inline object dispatch(Dispatcher self, PyObject* plan, Call* call, int dev
         grid = bound[count - 2]
         if <object>bound[count - 1]:
             return warm_up(self, call, device, <object>pipeline)
-    if unlikely(make_key(self, plan, bound, pipeline, request)):
-        return leave_unknown(self, call, device)
+    cdef int findings = make_key(self, plan, bound, pipeline, request)
+    if unlikely(findings != 0):
+        if call.unchecked:
+            return CHECK_FIRST
+        if findings & FOUND_UNKNOWN:
+            return leave_unknown(self, call, device)
 
     cdef PyObject* variant = look_up(<PyObject*>(<KernelPlan>plan).table, &frame.key)
     cdef bint hit = True
@@ -135,21 +144,22 @@ cdef inline object dispatch(Dispatcher self, PyObject* plan, Call* call, int dev
 
 cdef inline int make_key(Dispatcher self, PyObject* plan, PyObject** bound, PyObject* pipeline,
                          Request* request) except -1:
-    """Return 1 if there can be none."""
+    """Returns Findings."""
     cdef Frame* frame = request.frame
     frame.spellings = <PyObject*>(<KernelPlan>plan).spellings
     put_word(&frame.key, self.settings | process.settings)
-    cdef int unknown = key_arguments(frame, bound, (<KernelPlan>plan).mode_bytes, (<KernelPlan>plan).keyed,
-                                     request.reading.bits, request.reading.kinds, <PyObject*>(<KernelPlan>plan).labels)
+    cdef int findings = key_arguments(frame, bound, (<KernelPlan>plan).mode_bytes, (<KernelPlan>plan).keyed,
+                                      request.reading.bits, request.reading.kinds, <PyObject*>(<KernelPlan>plan).labels)
     if unlikely(pipeline != Py_None):
         key_constant(frame, pipeline, 0)
-    return unknown
+    return findings
 
 
 cdef object why_leave(Dispatcher self):
-    reason = self.refusal or self.start_driver()
-    refresh_process()
-    return reason
+    if not process.has_driver and not process.has_foreign_driver:
+        self.start_driver()
+        refresh_process()
+    return self.refusal if process.has_driver else why_foreign()
 
 
 cdef object leave(Dispatcher self, Call* call, reason):
@@ -255,7 +265,8 @@ cdef PyObject* miss(Dispatcher self, KernelPlan plan, Call* call, PyObject** bou
     refresh_process()
     refresh_layer(self)
     frame.key.size = 0
-    if not make_key(self, <PyObject*>plan, bound, <PyObject*>pipeline, request) and key == as_bytes(&frame.key):
+    cdef int findings = make_key(self, <PyObject*>plan, bound, <PyObject*>pipeline, request)
+    if not findings & FOUND_UNKNOWN and key == as_bytes(&frame.key):
         kernels = caches_of(self, device)[0]
         if plan.table.size >= 2 * len(kernels):
             plan.table.refill([kept for kept in plan.table.entries() if (<Variant>kept).triton_key in kernels])

@@ -5,6 +5,7 @@ cdef class HandlePlan(Plan):
     """Its values are the inner call's, then `stream` and `workspace`."""
 
     cdef tuple inner_names
+    cdef bint checks_first  # its calls have had arguments that are not plain
     cdef tuple labels  # the parameter of each of the call's values
 
     def __init__(self, list positional not None, dict keywords not None, stream, workspace, tuple labels not None):
@@ -64,18 +65,29 @@ cdef inline object invoke_in(Handle self, PyObject* grid, Call* call, PyObject* 
     cdef Py_ssize_t count = (<HandlePlan>plan).count - 2
     cdef PyObject** bound = <PyObject**>alloca((count + 2) * sizeof(PyObject*))
     cdef PyObject* names = <PyObject*>(<HandlePlan>plan).inner_names
-    cdef Call inner = Call(bound, count - Py_SIZE(names), tuple_items(names), Py_SIZE(names), grid, False)
+    # Looking for foreign arrays is a pass over the arguments, which a bare kernel's dispatcher makes anyway.
+    cdef Call inner = Call(bound, count - Py_SIZE(names), tuple_items(names), Py_SIZE(names), grid, False,
+                           self.is_bare and not (<HandlePlan>plan).checks_first)
     cdef Streams streams = Streams(False, NULL)
     bind(<HandlePlan>plan, frame, call, bound)
-    read_arrays(self, plan, frame, bound, count, &streams)
+    if not inner.unchecked:
+        read_arrays(self, plan, frame, bound, count, &streams)
     if unlikely(bound[count] != Py_None or bound[count + 1] != Py_None or streams.home != NULL or sink != Py_None):
         inner.grid = keep(frame, new_placed(self, <object>grid, bound + count, &streams, <object>sink))
     layers = self.layers
-    if layers is None:
+    if layers is None:  # which it also is if the handle has been closed meanwhile
+        check_open(self)
         return launch_loaded(self, &inner, frame)
     compiled = run_layer(<Layer>layers, &inner) if self.is_bare else run(<PyObject*>layers, &inner)
+    if unlikely(compiled is CHECK_FIRST):
+        (<HandlePlan>plan).checks_first = True
+        return invoke_out_of_line(self, grid, call, sink)
     if unlikely(compiled is not self._latest) and compiled is not None and not self.closed:
         self._latest = compiled
+
+
+cdef object invoke_out_of_line(Handle self, PyObject* grid, Call* call, PyObject* sink):
+    return invoke(self, grid, call, sink)
 
 
 cdef inline int check_open(Handle self) except -1:
@@ -158,7 +170,7 @@ cdef object launch_loaded(Handle self, Call* call, Frame* frame):
         current_stream(device, &request.stream)
     if callable(grid):
         grid = grid(dict(zip(self._parameters, positional_of(call))))
-    read_grid(<PyObject*>grid, request.grid, <Target>loaded[0])
+    read_grid(<PyObject*>grid, request.grid, (<Target>loaded[0]).layout)
     launch(<Target>loaded[0], &request, call.values, call.positional)
     self.counters.fast += 1
 

@@ -29,6 +29,11 @@ cdef enum Tag:
     TAG_ARRAY = 64  # plus four times the element, of which Triton has under 32
 
 
+cdef enum Findings:
+    FOUND_UNKNOWN = 1  # an argument of a kind that Triton is not known to take; the functions below return 1 for one
+    FOUND_NOT_PLAIN = 2
+
+
 # What `read_plain` found for each of a list of values.
 cdef struct Reading:
     uint64_t* bits
@@ -37,10 +42,10 @@ cdef struct Reading:
 
 cdef int key_arguments(Frame* frame, PyObject** values, const uint8_t* modes, Py_ssize_t count, uint64_t* bits,
                        uint8_t* kinds, PyObject* labels) except -1:
-    """Return 1 if an argument is of a kind that Triton is not known to take. See `key_named` for `labels`."""
+    """Returns Findings. See `key_named` for `labels`."""
     cdef Py_ssize_t i
     cdef uint64_t tag, tags = 0
-    cdef int element = 0, unknown = 0
+    cdef int element = 0, findings = 0
     for i in range(count):
         if is_small_int(values[i]) and modes[i] < CONSTANT:  # half of all arguments
             kinds[i], bits[i] = PLAIN_INT, small_int(values[i])
@@ -60,10 +65,11 @@ cdef int key_arguments(Frame* frame, PyObject** values, const uint8_t* modes, Py
             if likely(kinds[i] == PLAIN_INT):
                 put_word(&frame.key, TAG_INT | bits[i] << 8)
             else:
-                unknown |= key_named(frame, values[i], modes[i], <tuple>labels, i)
+                findings |= key_named(frame, values[i], modes[i], <tuple>labels, i)
+                findings |= FOUND_NOT_PLAIN if modes[i] != CONSTANT else 0
     if tags:
         put_word(&frame.key, tags)
-    return unknown
+    return findings
 
 
 cdef inline uint64_t plain_tag(int kind, uint64_t bits, int element, int mode) noexcept:

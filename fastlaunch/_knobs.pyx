@@ -32,7 +32,7 @@ cdef dict jit_globals, knobs, environment_data = os.environ._data
 cdef object driver_type = None, hook_chain
 cdef bint calls_stages_hook, has_casts_knob
 cdef object own_get_device = get_device, own_get_stream = get_stream
-cdef dict setting_tokens = {}
+cdef dict setting_tokens = {}, driver_reasons = {}
 cdef object last_debug = object(), last_mode = None, last_casts = None
 
 
@@ -44,6 +44,14 @@ def configure_knobs(jit_module, knobs_module, driver_class, bint stages_hook, bi
 
 cdef inline PyObject* active_driver() noexcept:
     return attribute(&knob_memos.active, item(&knob_memos.config, <PyObject*>jit_globals, "driver"), "_active")
+
+
+cpdef why_foreign():
+    """None if the active driver is ours."""
+    kind = type(<object>active_driver())
+    if kind not in driver_reasons:
+        driver_reasons[kind] = f"another driver is active ({kind.__name__})" if kind is not driver_type else None
+    return driver_reasons[kind]
 
 
 cdef inline PyObject* runtime_knobs() noexcept:

@@ -22,7 +22,7 @@ cdef class Counters:
     def __cinit__(self):
         self.left, self.causes = {}, {}
 
-    def leave(self, reason):
+    cdef leave(self, reason):
         self.left[reason] = self.left.get(reason, 0) + 1
 
 
@@ -31,6 +31,7 @@ cdef class Launcher(Callable):
 
     cdef public Counters counters
     cdef public str name
+    cdef public object stock_launcher  # what `stock` gives, once it has been made
     cdef object function, packed_metadata  # what `target` was made for
     cdef Target target
     cdef Memo function_memo, packed_memo
@@ -55,7 +56,7 @@ cdef class Launcher(Callable):
         cdef Request request
         cdef PyObject** given = call.values
         refresh_process()
-        if not process.has_driver and (stock := self.stock()) is not None:
+        if not process.has_driver and (stock := self.stock_launcher or self.stock()) is not None:
             return forward(stock, NULL, call)
         if call.positional < LEADING or call.keywords:
             raise TypeError(f"{self.name}: run() takes {LEADING} positional arguments before the kernel's own")
@@ -75,7 +76,7 @@ cdef class Launcher(Callable):
 
 cdef inline int set_grid_and_hooks(Target target, Request* request, PyObject* compiled, PyObject* grid,
                                    PyObject** values, Py_ssize_t count) except -1:
-    read_grid(grid, request.grid, target)
+    read_grid(grid, request.grid, target.layout)
     request.owner = compiled
     request.enter_hook = request.exit_hook = NULL
     return set_hooks(request, <object>compiled, <object>grid, values, count) if has_launch_hooks() else 0

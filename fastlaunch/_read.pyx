@@ -20,7 +20,6 @@ cdef enum:
     TYPE_CACHE = 1024
     TORCH_DTYPES = 128
     RECENT_DTYPES = 32
-    RECENT_DESCRIPTORS = 16
     MAX_DEPTH = 32  # of nested tuples
 
 
@@ -54,19 +53,6 @@ cdef enum Plain:
     HOST_TENSOR
 
 
-# The fields of a tensor descriptor, borrowed from its instance dict while that has this version; NULL if not in it.
-cdef struct Descriptor:
-    uint64_t version
-    PyObject* base
-    PyObject* shape
-    PyObject* strides
-    PyObject* block_shape
-    PyObject* layout
-    PyObject* padding
-    PyObject* tf32
-
-
-cdef Descriptor recent_descriptors[RECENT_DESCRIPTORS]
 cdef TypeInfo types[TYPE_CACHE]
 cdef Torch torch
 torch.gpu = 1
@@ -120,42 +106,6 @@ cdef inline int read_plain(PyObject* value, uint64_t* bits, int* element) noexce
         return PLAIN_FLOAT
     bits[0] = value == Py_True
     return PLAIN_NONE if value == Py_None else PLAIN_BOOL if value == Py_True or value == Py_False else NOT_PLAIN
-
-
-cdef inline Descriptor* fields_of(descriptor) noexcept:
-    """Valid until Python code next runs. The key and the packer both need them, and one pass finds them all."""
-    cdef PyObject* attributes = instance_dict(<PyObject*>descriptor)
-    cdef Descriptor* found = &recent_descriptors[(<size_t>attributes >> 6) % RECENT_DESCRIPTORS]
-    if unlikely(attributes == NULL or found.version != reliable_version(attributes) or found.version == 0):
-        find_fields(found, attributes)
-    return found
-
-
-cdef void find_fields(Descriptor* found, PyObject* attributes) noexcept:
-    cdef Py_ssize_t position = 0
-    cdef PyObject* name
-    cdef PyObject* value
-    memset(found, 0, sizeof(Descriptor))
-    while attributes != NULL and PyDict_Next(attributes, &position, &name, &value):
-        found.version = reliable_version(attributes)
-        if <object>name is "base":
-            found.base = value
-        elif <object>name is "shape":
-            found.shape = value
-        elif <object>name is "strides":
-            found.strides = value
-        elif <object>name is "block_shape":
-            found.block_shape = value
-        elif <object>name is "layout":
-            found.layout = value
-        elif <object>name is "padding":
-            found.padding = value
-        elif <object>name is "round_f32_to_tf32":
-            found.tf32 = value
-
-
-cdef inline object field(descriptor, PyObject* found, name):
-    return <object>found if likely(found != NULL) else getattr(descriptor, name)
 
 
 cdef inline bint is_scalar(PyObject* value) noexcept:
@@ -302,58 +252,3 @@ cdef int64_t read_large_int(value) except? -1:
 
 cdef uint64_t read_unsigned(value) except? -1:
     return PyLong_AsUnsignedLongLong(PyNumber_Index(value))
-
-
-cdef object FOLLOW = object()
-cdef dict dtypes = {}  # by element; Triton tells dtypes apart by their hash, so they must never be freed
-
-
-@cython.final
-@cython.freelist(64)
-cdef class Pointer:
-    """An address with an element type, which Triton takes as a tensor. Made by `fastlaunch.pointer`."""
-
-    cdef uint64_t address
-    cdef readonly object owner
-    cdef readonly object home  # the owner's stream: None, a handle, or a callable that gives the current one
-    cdef object keep
-    cdef uint8_t element  # 0 if untyped
-    cdef bint on_device
-    cdef bint hidden_stream  # the owner's own stream cannot be made to wait, so the host must
-
-    @staticmethod
-    def of(address, dtype, owner=None, home=None, keep=None, bint hidden_stream=False):
-        """With `address` None, the pointer follows `owner.data_ptr()`."""
-        cdef Pointer pointer = Pointer.__new__(Pointer)
-        if dtype is not None:
-            pointer.element = dtype_element(dtype)
-            if pointer.element == 0:
-                raise TypeError(f"Triton has no element type for {dtype}")
-        pointer.address = read_unsigned(address) if address is not None else 0
-        pointer.keep = keep if address is not None else FOLLOW
-        pointer.owner, pointer.home, pointer.hidden_stream = owner, home, hidden_stream
-        return pointer
-
-    def data_ptr(self):
-        cdef uint64_t address
-        read_address(<PyObject*>self, &address)
-        return address
-
-    @property
-    def dtype(self):
-        if self.element not in dtypes:
-            dtypes[self.element] = view_of(self).dtype
-        return dtypes[self.element]
-
-    @property
-    def element_name(self):
-        return element_names[self.element]
-
-    def __getattr__(self, name):
-        # The shape and what else Triton and users' callbacks ask of a tensor are worked out on demand.
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(view_of(self), name)
-
-    def __repr__(self):
-        return f"pointer({self.data_ptr():#x}, {self.element_name!r})"

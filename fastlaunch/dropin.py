@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 
-from fastlaunch import torch_abi
+from fastlaunch import _core, torch_abi
 
 _lock = threading.RLock()
 _undo: contextlib.ExitStack | None = None
@@ -98,7 +98,7 @@ def _why_idle() -> str | None:
     if knobs.runtime.interpret:
         return "Triton's interpreter is on"
     if driver.config()._active is not None:
-        return driver.why_not_ours()
+        return _core.why_foreign()
     # Triton has not picked a driver yet. What follows is all that can be told without starting CUDA.
     torch = torch_abi.imported()
     if torch is not None and torch.version.hip is not None:

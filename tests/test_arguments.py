@@ -129,7 +129,7 @@ def test_constexprs_of_any_kind(driver):
     class Settings:
         size: int
 
-    values = [2, 2**70, "relu", "é", "", None, 0.5, tl.float16, tl.int8, (1, (2, "a")), Colour.RED]
+    values = [2, 3, 2**70, "relu", "é", "", None, 0.5, tl.float16, tl.int8, (1, (2, "a")), Colour.RED]
     values += [Colour.BLUE, double, square, tl.constexpr(5), Settings(1), Settings(2), b"x"]
 
     def make():
@@ -219,6 +219,14 @@ def test_a_freed_dtype_is_not_taken_for_the_next(fast):
             "float", "fp"
         )
         del dtype
+
+
+def test_more_types_than_the_reader_remembers(fast):
+    kernel = triton.jit(anything)
+    for index in range(3000):
+        base, value, expected = (tuple, (5,), ("i32",)) if index % 7 < 3 else (int, 5, "i32")
+        assert kernel[(1,)](type("Fresh", (base,), {})(value)).src.signature["value"] == expected
+    assert total("misses") == 2
 
 
 def test_an_object_whose_class_changes_is_read_anew(fast):

@@ -76,6 +76,18 @@ def test_every_protocol_gives_the_address_and_the_element_type(driver, cupy):
         assert driver.take()[0].integer(1) == expected[0]
 
 
+def test_a_handle_that_is_warm_on_tensors_notices_a_foreign_array(driver, torch, cupy):
+    x, seen, kernel = torch.empty(8), [], triton.jit(add)
+    handles = [fastlaunch.prepare(kernel, x, x, x, 8) for _ in range(2)]
+    for handle in handles:
+        for _ in range(2):
+            handle[(1,)](x, x, x, 8)
+    handles[0][(1,)](*[fastlaunch.pointer(cupy.ndarray())] * 3, 8)
+    kernel.add_pre_run_hook(lambda *args, **kwargs: seen.append(args[0].data_ptr()))
+    handles[1][(1,)](*[cupy.ndarray()] * 3, 8)
+    assert [launch.stream for launch in driver.take()] == [0] * 4 + [0x70] * 2 and seen == [0x3000]
+
+
 def test_a_pageable_or_untyped_array_is_refused(driver, handle):
     host = np.zeros(8, np.float32)
     driver.mark_pageable(host.ctypes.data)

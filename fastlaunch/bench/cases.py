@@ -162,6 +162,17 @@ def profiled():
     triton.knobs.runtime.launch_enter_hook.remove(hook)
 """
 
+_FOREIGN = """
+import functools
+@contextlib.contextmanager
+def on_stock_driver():
+    before = triton.runtime.driver.active
+    triton.runtime.driver.set_active(stock_driver())
+    yield
+    triton.runtime.driver.set_active(before)
+stock_driver = functools.cache(triton.backends.nvidia.driver.CudaDriver)
+"""
+
 SHAPES = [
     _typical(),
     _heuristic("keywords", "34 parameters as keywords, 8 heuristics, 5 None", 10, 10, 5, 8, None),
@@ -202,6 +213,15 @@ SHAPES = [
         "out, x = array(), array()\n" + _kernel(["out", "x", "debug: tl.constexpr"], "tl.store(out, tl.load(x) + 1)"),
         "kernel[(1,)](out, x)",
         is_fast=False,
+    ),
+    _variant(
+        _SMALL,
+        "foreign",
+        "under another driver",
+        _FOREIGN,
+        context="on_stock_driver()",
+        is_fast=False,
+        needs_torch=True,
     ),
 ]
 

@@ -53,9 +53,8 @@ class KernelDispatcher(Dispatcher):
         self._history = causes.History(self.counters.causes)
         self._keys = keys.Keys()
 
-    def start_driver(self) -> str | None:
-        """Returns why the launch must be left to Triton, if it must."""
-        return driver.why_not_ours()
+    def start_driver(self) -> None:
+        _ = driver.config().active
 
     def caches(self, device: int) -> tuple[Any, ...]:
         kernels, memo, target, backend, binder = self.kernel.device_caches[device]
@@ -141,7 +140,7 @@ class KernelDispatcher(Dispatcher):
 
 def load(compiled: Any) -> Any:
     """Load a CompiledKernel with our launcher, if our driver is the active one. Returns its `_run`."""
-    if driver.why_not_ours() is not None:
+    if type(driver.config().active) is not driver.FastDriver:
         compiled._init_handles()
         return compiled._run
     from fastlaunch.glue import launcher  # imports cuda-python

@@ -77,9 +77,3 @@ def borrowed() -> Iterator[None]:
                     config()._active = previous
             return
     yield
-
-
-def why_not_ours() -> str | None:
-    """Starts the driver if it has not started."""
-    active = config().active
-    return None if type(active) is FastDriver else f"another driver is active ({type(active).__name__})"

@@ -96,17 +96,16 @@ class KernelLauncher(BareLauncher):
             profile_scratch=Scratch(metadata.profile_scratch_size, metadata.profile_scratch_align, _ProfileAllocator),
         )
         self.counters = counting.counters_for(kernel if kernel is not None else metadata.name)
-        self._source, self._stock = (src, metadata), stock
+        self._source, self.stock_launcher = (src, metadata), stock
         for name in ("num_ctas", "global_scratch_size", "global_scratch_align"):
             setattr(self, name, getattr(metadata, name))
         self.profile_scratch_size = metadata.profile_scratch_size
         self.profile_scratch_align = metadata.profile_scratch_align
 
     def stock(self) -> Any:
-        if self._stock is None:
-            _ = triton.runtime.driver.active  # Triton's launcher needs Triton's driver to have started
-            self._stock = CudaLauncher(*self._source)
-        return self._stock
+        _ = triton.runtime.driver.active  # Triton's launcher needs Triton's driver to have started
+        self.stock_launcher = CudaLauncher(*self._source)
+        return self.stock_launcher
 
 
 def load(compiled: Any) -> Any:
