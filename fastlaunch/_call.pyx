@@ -7,6 +7,7 @@ cdef struct Call:
     PyObject** names
     Py_ssize_t keywords
     PyObject* grid  # if not NULL, stands for the leading keywords `grid=grid, warmup=False`
+    int depth  # of wrappers passed so far
     bint merged  # keywords were joined from two sources, so a name may be there twice
     bint unchecked  # for other libraries' arrays: unless all arguments are plain, the dispatcher returns CHECK_FIRST
 
@@ -17,12 +18,12 @@ cdef inline void describe(Call* call, PyObject** args, size_t nargsf, PyObject* 
     call.names = tuple_items(kwnames) if kwnames != NULL else NULL
     call.keywords = Py_SIZE(kwnames) if kwnames != NULL else 0
     call.grid = NULL
-    call.merged = call.unchecked = False
+    call.depth = call.merged = call.unchecked = 0
 
 
 cdef inline Call call_of(tuple values, tuple names) noexcept:
     return Call(tuple_items(<PyObject*>values), Py_SIZE(<PyObject*>values) - Py_SIZE(<PyObject*>names),
-                tuple_items(<PyObject*>names), Py_SIZE(<PyObject*>names), NULL, False, False)
+                tuple_items(<PyObject*>names), Py_SIZE(<PyObject*>names), NULL, 0, False, False)
 
 
 @cython.freelist(8)

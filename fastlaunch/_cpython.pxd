@@ -97,8 +97,6 @@ cdef extern from "Python.h":
     bint PyFunction_Check(PyObject* value)
     void PyFunction_SetVectorcall(PyFunctionObject* function, vectorcallfunc call)
     void* PyThreadState_Get()
-    int Py_EnterRecursiveCall(const char* where) except 1
-    void Py_LeaveRecursiveCall()
 
 
 cdef inline bint is_small_int(PyObject* value) noexcept:

@@ -66,7 +66,7 @@ cdef inline object invoke_in(Handle self, PyObject* grid, Call* call, PyObject* 
     cdef PyObject** bound = <PyObject**>alloca((count + 2) * sizeof(PyObject*))
     cdef PyObject* names = <PyObject*>(<HandlePlan>plan).inner_names
     # Looking for foreign arrays is a pass over the arguments, which a bare kernel's dispatcher makes anyway.
-    cdef Call inner = Call(bound, count - Py_SIZE(names), tuple_items(names), Py_SIZE(names), grid, False,
+    cdef Call inner = Call(bound, count - Py_SIZE(names), tuple_items(names), Py_SIZE(names), grid, 0, False,
                            self.is_bare and not (<HandlePlan>plan).checks_first)
     cdef Streams streams = Streams(False, NULL)
     bind(<HandlePlan>plan, frame, call, bound)

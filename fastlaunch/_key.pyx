@@ -52,6 +52,8 @@ cdef int key_arguments(Frame* frame, PyObject** values, const uint8_t* modes, Py
             tag = int_tag(TAG_I32, small_int(values[i]), modes[i])
         else:
             kinds[i] = read_plain(values[i], &bits[i], &element)
+            if unlikely(kinds[i] == NOT_PLAIN) and modes[i] < CONSTANT:
+                kinds[i] = read_first_of_its_kind(values[i], &bits[i], &element)
             tag = plain_tag(kinds[i], bits[i], element, modes[i])
         if likely(tag != 0):
             tags = tags << 8 | tag
@@ -70,6 +72,13 @@ cdef int key_arguments(Frame* frame, PyObject** values, const uint8_t* modes, Py
     if tags:
         put_word(&frame.key, tags)
     return findings
+
+
+cdef int read_first_of_its_kind(PyObject* value, uint64_t* bits, int* element) except -1:
+    """A tensor whose type or dtype is new is not plain yet, and its key must be the one that it will have later."""
+    if type_info(value).kind == Kind.TENSOR and tensor_element(value):
+        return read_plain(value, bits, element)
+    return NOT_PLAIN
 
 
 cdef inline uint64_t plain_tag(int kind, uint64_t bits, int element, int mode) noexcept:

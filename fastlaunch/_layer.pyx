@@ -2,6 +2,7 @@
 
 cdef enum:
     RECENT_LAYERS = 1024
+    MAX_WRAPPERS = 100
 
 cdef dict layer_classes = {}  # by Triton's `run` function: the Layer subclass that takes its place
 cdef dict stock_runs = {}  # by that class: a copy of the function, which runs its Python body
@@ -169,11 +170,14 @@ cdef inline bint can_wrap(Wrapper wrapper, Call* call) except -1:
 cdef inline object run_inner(Wrapper wrapper, Call* call):
     refresh_layer(wrapper)  # callbacks may have run
     inner = wrapper.inner
-    Py_EnterRecursiveCall(" in a kernel's wrappers")
-    try:
-        return run(<PyObject*>inner, call)
-    finally:
-        Py_LeaveRecursiveCall()
+    call.depth += 1
+    if unlikely(call.depth > MAX_WRAPPERS):
+        refuse_cycle()
+    return run(<PyObject*>inner, call)
+
+
+cdef int refuse_cycle() except -1:
+    raise RecursionError(f"a kernel has more than {MAX_WRAPPERS} wrappers, or is wrapped in itself")
 
 
 cdef dict shown_sources(parameters, Call* call):

@@ -37,6 +37,11 @@ def sections(image: bytes) -> dict[str, bytes]:
     return dict(zip(names, contents, strict=True))
 
 
+def function_info(image: bytes, name: str) -> bytes:
+    """What a cubin says about a function. Empty for a fatbin or PTX."""
+    return sections(image).get(f".nv.info.{name}", b"") if is_binary(image) else b""
+
+
 def _records(info: bytes) -> Iterator[tuple[int, bytes]]:
     at = 0
     while at + 4 <= len(info):
@@ -47,7 +52,6 @@ def _records(info: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def parameter_sizes(info: bytes) -> list[int]:
-    """`info` is a function's section `.nv.info.<name>`."""
     sizes = {}
     for attribute, value in _records(info):
         if attribute in (_PARAMETER, _WIDE_PARAMETER):

@@ -71,13 +71,15 @@ def test_a_kept_kernel_outlives_its_function_and_uninstall(fast):
     assert launches == launches[:1] * 4 and total("fast") == 1
 
 
-def test_a_hidden_parameter_that_triton_adds_is_never_left_out(fast):
+@pytest.mark.parametrize("loaded_by_triton", [False, True])
+def test_a_hidden_parameter_that_triton_adds_is_never_left_out(fast, loaded_by_triton):
     compiled = compile_add()
-    compiled._init_handles()
-    fast.functions[compiled.function].sizes.append(8)
+    del compiled.src.signature["n"]
+    if loaded_by_triton:
+        compiled._init_handles()
     for _ in range(2):
-        with pytest.raises(RuntimeError, match=r"add: the binary has 7 parameters.*gives 6"):
-            compiled[(1, 1, 1)](X, Y, OUT, 5)
+        with pytest.raises(RuntimeError, match=r"add: the binary has 6 parameters.*gives 5"):
+            compiled[(1, 1, 1)](X, Y, OUT)
     assert fast.take() == []
 
 

@@ -92,6 +92,21 @@ def test_a_subclass_or_a_patched_data_ptr_is_asked(driver, torch, monkeypatch):
     same_as_triton(driver, scenario)
 
 
+def test_the_first_tensor_of_a_process_misses_only_once(python, torch):
+    python("""
+        import fastlaunch.testing
+        driver = fastlaunch.testing.start()
+        import torch
+        from kernels import *
+        fastlaunch.install()
+        kernel = triton.jit(add)
+        for x in [torch.empty(8)] * 2 + [torch.empty(8).half()] * 2:
+            kernel[(1,)](x, torch.nn.Parameter(x), x, 5)
+        assert (fastlaunch.stats(kernel).misses, fastlaunch.stats(kernel).fast) == (2, 2)
+        assert driver.calls["cuFuncGetParamInfo"] == 2 * 6  # none past the last, which compute-sanitizer would report
+    """)
+
+
 def test_a_torch_that_cannot_be_read_in_c_works_through_data_ptr(python, torch):
     python("""
         import fastlaunch.testing
@@ -113,7 +128,8 @@ def test_tuning_keys_name_torch_dtypes_as_triton_does(driver, torch):
     def scenario():
         kernel = tuned()
         for x in tensors * 2:
-            kernel[(1,)](x, x, x, 5)
+            for _ in range(3):
+                kernel[(1,)](x, x, x, 5)
         return list(kernel.cache), len(kernel.timed)
 
     same_as_triton(driver, scenario)

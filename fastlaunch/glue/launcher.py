@@ -8,7 +8,7 @@ import triton
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.runtime import _allocation
 
-from fastlaunch import counting
+from fastlaunch import counting, cubin
 from fastlaunch._core import Counters, Launcher, Layout, Scratch, Target
 from fastlaunch.glue import versions
 from fastlaunch.gpu import binary, device, tma
@@ -24,6 +24,7 @@ class BareLauncher(Launcher):
         self.name, self.counters, self.layout = layout.name, Counters(), layout
         self.launch_cooperative_grid, self.launch_pdl = cooperative, programmatic
         self._scratch, self._device = scratch, device.current()
+        self.infos: dict[int, bytes] = {}  # from the cubin, by function
 
     def aim(self, function: int, packed_metadata: tuple[int, int, int]) -> Target:
         """Called before the first launch of a function."""
@@ -31,7 +32,7 @@ class BareLauncher(Launcher):
             raise TypeError(f"{self.name}: the function handle is {function!r}: is the kernel loaded?")
         warps, ctas, shared = packed_metadata
         device.current()
-        sizes = binary.parameter_sizes(function)
+        sizes = binary.parameter_sizes(function, self.infos.get(function, b""))
         if sizes is not None and not _fits(self.layout.sizes, sizes):
             raise RuntimeError(
                 f"{self.name}: the binary has {len(sizes)} parameters of sizes {sizes}, "
@@ -120,4 +121,6 @@ def load(compiled: Any) -> Any:
             raise
         if type(compiled._run) is CudaLauncher and not versions.has_hidden_arguments(compiled.metadata):
             compiled._run = KernelLauncher(compiled.src, compiled.metadata, stock=compiled._run)
+        if isinstance(compiled._run, BareLauncher):
+            compiled._run.infos.setdefault(compiled.function, cubin.function_info(compiled.kernel, compiled.name))
         return compiled._run

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from fastlaunch import cubin
 from fastlaunch.gpu import device as devices
 from fastlaunch.gpu.api import address_of, call, cuda, ensure_context, error, is_forked, raw
 
@@ -55,12 +56,17 @@ def unload(module: int) -> None:
         call("cuModuleUnload", module)
 
 
-def parameter_sizes(function: int) -> list[int] | None:
-    """None on a driver older than 12.4, which cannot tell."""
+def parameter_sizes(function: int, info: bytes) -> list[int] | None:
+    """None on a driver older than 12.4, which cannot tell.
+
+    The driver tells how many there are only by failing, and compute-sanitizer reports each failure. So the count is
+    taken from the `info` in the function's cubin, if that gives one.
+    """
     if not address_of("cuFuncGetParamInfo", 12040):
         return None
     sizes: list[int] = []
-    for index in itertools.count():
+    count = len(cubin.parameter_sizes(info))
+    for index in range(count) if count else itertools.count():
         status, _, size = cuda.cuFuncGetParamInfo(function, index)
         if status == cuda.CUresult.CUDA_ERROR_INVALID_VALUE:
             break

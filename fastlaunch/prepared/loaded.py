@@ -49,7 +49,7 @@ class LoadedKernel(Kernel):
         self._shared, self._threads = options["shared_memory"], math.prod(options["block"])
         self._parameters = {key: inspect.Parameter(key, inspect.Parameter.POSITIONAL_OR_KEYWORD) for key in signature}
         if cubin.is_binary(image):
-            self._required = cubin.required_threads(cubin.sections(image).get(f".nv.info.{name}", b""))
+            self._required = cubin.required_threads(cubin.function_info(image, name))
         elif b".version" in image and b".target" in image:
             self._required = options["block"] if b".reqntid" in image else None
         else:
@@ -79,7 +79,8 @@ class LoadedKernel(Kernel):
 
     def _check_signature(self, function: int) -> int:
         """Returns how many pointers the binary takes after its arguments."""
-        given, real = Layout(self.name, self._signature, typed=True).sizes, binary.parameter_sizes(function)
+        given = Layout(self.name, self._signature, typed=True).sizes
+        real = binary.parameter_sizes(function, cubin.function_info(self._image, self.name))
         if real is None:
             raise RuntimeError(f"{self.name}: checking a signature needs a driver for CUDA 12.4 or later")
         # Triton's binaries, which fix their block size, end with two scratch pointers that a signature may leave out.

@@ -177,7 +177,7 @@ class Answers:
         (device, image), name = self.driver.modules[module], ctypes.string_at(name_at).decode()
         sections = cubin.sections(image)
         require(f".text.{name}" in sections, Result.CUDA_ERROR_NOT_FOUND)
-        info = sections[f".nv.info.{name}"]
+        info = cubin.function_info(image, name)
         threads = math.prod(cubin.required_threads(info) or [1024])
         # Debug sections name files and lines, which are not part of what runs.
         code = b"".join(data for section, data in sections.items() if re.match(r"\.(text|nv\.info)\.", section))
