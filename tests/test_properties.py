@@ -146,7 +146,7 @@ def test_generated_programs_launch_as_in_triton(driver, long, capsys):
     def compare(program):
         parameters, options, steps = program
         expected, got = (
-            World(driver, template, parameters, options, on).run(steps, 30 if long else 2) for on in (0, 1)
+            World(driver, template, parameters, options, on).run(steps, 42 if long else 2) for on in (0, 1)
         )
         assert got == expected
         counts.update(programs=1, launches=len(got[1]))
