@@ -57,7 +57,7 @@ def _adapt_stock_triton(driver: RecordingDriver, path: str) -> None:
     from fastlaunch.gpu import timing
 
     folder, creator = tempfile.mkdtemp(prefix="fastlaunch-"), os.getpid()
-    atexit.register(lambda: os.getpid() == creator and shutil.rmtree(folder))
+    atexit.register(lambda: shutil.rmtree(folder) if os.getpid() == creator else None)
     os.symlink(path, os.path.join(folder, "libcuda.so.1"))
     # For Triton's C modules to link to. Assigning the knob would export it to child processes.
     vars(triton.knobs.nvidia)["libcuda_path"] = folder
