@@ -334,3 +334,11 @@ def test_tuples_nested_too_deep_are_refused(fast, parameter):
     with pytest.raises(ValueError, match="kernel: argument 'value': tuples may be nested at most 32 deep"):
         kernel[(1,)](nested(33))
     assert len(fast.take()) == 1 and fastlaunch.stats(kernel).misses == 1
+
+
+def test_alignment_of_a_pointer_picks_the_kernel(fast):
+    kernel = made_from("x")
+    compiled = [kernel[(1,)](Buffer(tl.float32, X.address + offset)) for offset in [0, 4, 16, 8] * 2]
+    assert compiled[0] is not compiled[1]
+    assert compiled == compiled[:2] * 4
+    assert fastlaunch.stats(kernel).fast == 6
