@@ -78,6 +78,15 @@ def _cupy_stream():
 
 
 cdef object cupy_stream = _cupy_stream
+cdef Memo cupy_dtype_memo, cupy_data_memo, cupy_ptr_memo
+
+
+cdef inline object get_member(Memo* memo, owner, name):
+    """`getattr`. Where the class has a C getter, that is called without being looked up again."""
+    cdef PyObject* found = class_attribute(memo, Py_TYPE(<PyObject*>owner), name)
+    if likely(found != NULL and Py_TYPE(found) == &PyGetSetDescr_Type):
+        return PyGetSetDescr_Type.tp_descr_get(found, <PyObject*>owner, NULL)
+    return getattr(owner, name)
 
 
 cdef Pointer read_cupy(array):
@@ -86,10 +95,10 @@ cdef Pointer read_cupy(array):
     if get_cupy_stream is None:
         from cupy.cuda import get_current_stream as get_cupy_stream
     cdef Pointer pointer = Pointer.__new__(Pointer)
-    pointer.element = dtype_element(array.dtype)
+    pointer.element = dtype_element(get_member(&cupy_dtype_memo, array, "dtype"))
     if pointer.element == 0:
         raise TypeError(f"Triton has no element type for {array.dtype}")
-    pointer.address = array.data.ptr
+    pointer.address = get_member(&cupy_ptr_memo, get_member(&cupy_data_memo, array, "data"), "ptr")
     pointer.owner, pointer.home, pointer.on_device = array, cupy_stream, True
     return pointer
 

@@ -44,25 +44,26 @@ cdef class Plan:
         """Become the plan for calls like this one."""
         self.positional, self.names, self.has_grid = call.positional, names_of(call), call.grid != NULL
         self.basis = basis
-        plans.append(self)
-        del plans[:-MAX_SHAPES]
+        plans.insert(0, self)  # the shapes of warming up and tuning come first, and are not seen again
+        del plans[MAX_SHAPES:]
         return 0
 
 
-cdef inline int bind(Plan plan, Frame* frame, Call* call, PyObject** bound) except -1:
-    """Fill `bound` with references borrowed from the call, the plan and the frame."""
+cdef inline void bind(Plan plan, Call* call, PyObject** bound) noexcept:
+    """Fill `bound` with references borrowed from the call and the plan. A `star` is left to `bind_star`."""
     cdef PyObject** defaults = tuple_items(<PyObject*>plan.defaults)
     cdef PyObject** values = call.values
     cdef Py_ssize_t* sources = plan.sources
-    cdef Py_ssize_t i, start
-    cdef Py_ssize_t copied = plan.in_place if plan.in_place > 4 else 0
+    cdef Py_ssize_t i, copied = plan.in_place if plan.in_place > 4 else 0
     if copied:
         memcpy(bound, values, copied * sizeof(PyObject*))
     for i in range(copied, plan.count):
         bound[i] = values[sources[i]] if sources[i] >= 0 else defaults[~sources[i]]
-    if unlikely(plan.star >= 0):
-        start = <object>bound[plan.star]
-        bound[plan.star] = keep(frame, as_tuple(values + start, call.positional - start))
+
+
+cdef int bind_star(Plan plan, Call* call, PyObject** bound, Frame* frame) except -1:
+    cdef Py_ssize_t start = <object>bound[plan.star]
+    bound[plan.star] = keep(frame, as_tuple(call.values + start, call.positional - start))
     return 0
 
 

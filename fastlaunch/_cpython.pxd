@@ -42,6 +42,7 @@ cdef extern from "Python.h":
         Py_ssize_t tp_basicsize
         Py_ssize_t tp_vectorcall_offset
         PyMappingMethods* tp_as_mapping
+        object (*tp_descr_get)(PyObject*, PyObject*, PyObject*)
         unsigned long tp_flags
         unsigned int tp_version_tag  # changes with the type or a base; 0 while unknown
     ctypedef struct PyVarObject:
@@ -58,7 +59,7 @@ cdef extern from "Python.h":
 
     int PY_VERSION_HEX
     unsigned long Py_TPFLAGS_HAVE_VECTORCALL, Py_TPFLAGS_HEAPTYPE
-    Type PyLong_Type, PyFloat_Type, PyTuple_Type, PyList_Type, PyUnicode_Type, PyDict_Type
+    Type PyLong_Type, PyFloat_Type, PyTuple_Type, PyList_Type, PyUnicode_Type, PyDict_Type, PyGetSetDescr_Type
     PyObject* Py_None
     PyObject* Py_True
     PyObject* Py_False

@@ -16,7 +16,10 @@ cdef class KernelPlan(Plan):
     cdef Blank blank  # for a grid callable
 
     def __init__(self, list sources not None, tuple labels not None, Py_ssize_t parameters, bytes modes not None):
-        """`labels` are the names of the parameters and the options, then the kernel's."""
+        """`labels` are the names of the parameters and the options, then the kernel's.
+
+        `modes` may stop early, but not before the last parameter that is packed.
+        """
         Plan.__init__(self, sources)
         self.labels, self.parameters, self.keyed, self.modes = labels, parameters, len(modes), modes
         self.mode_bytes = <const uint8_t*><char*>modes
@@ -103,7 +106,9 @@ cdef inline object dispatch(Dispatcher self, PyObject* plan, Call* call, int dev
     cdef PyObject** bound = call.values
     if (<KernelPlan>plan).in_place != count:
         bound = <PyObject**>space
-        bind(<KernelPlan>plan, frame, call, bound)
+        bind(<KernelPlan>plan, call, bound)
+        if unlikely((<KernelPlan>plan).star >= 0):
+            bind_star(<KernelPlan>plan, call, bound, frame)
     request.reading = Reading(space + count, <uint8_t*>(space + 2 * count))
 
     cdef PyObject* grid = call.grid
@@ -300,7 +305,7 @@ cdef PyObject* open_grid(KernelPlan plan, Request* request, PyObject* grid, PyOb
     cdef uint64_t version = dict_version(<PyObject*>shown)
     grid = keep(request.frame, PyObject_CallOneArg(grid, shown))
     if likely(is_untouched(shown, version)):
-        read_again(bound[0], count[0], request.reading)
+        read_again(bound[0], min(count[0], plan.keyed), request.reading)
     else:
         request.reading.kinds = NULL
         bound[0], count[0] = tuple_items(keep(request.frame, tuple(shown.values()))), len(shown)

@@ -35,7 +35,7 @@ cdef class Variable:
         return 0
 
 
-cdef bint is_frozen(value) except -1:
+cpdef bint is_frozen(value) except -1:
     if type(value) is tuple:
         return all([is_frozen(part) for part in <tuple>value])
     if value is None or type(value) in (int, float, bool, str):

@@ -5,7 +5,7 @@ cdef class HandlePlan(Plan):
     """Its values are the inner call's, then `stream` and `workspace`."""
 
     cdef tuple inner_names
-    cdef bint checks_first  # its calls have had arguments that are not plain
+    cdef bint unchecked  # the kernel is bare, and these calls have had only plain arguments so far
     cdef tuple labels  # the parameter of each of the call's values
 
     def __init__(self, list positional not None, dict keywords not None, stream, workspace, tuple labels not None):
@@ -52,38 +52,47 @@ cdef class Handle:
 
 cdef inline object invoke(Handle self, PyObject* grid, Call* call, PyObject* sink):
     check_open(self)
+    cdef PyObject* found = find_plan(<PyObject*>self.plans, call, Py_None)
+    cdef HandlePlan plan = <HandlePlan>found if likely(found != NULL) else plan_handle(self, call)
+    cdef PyObject** bound = <PyObject**>alloca(plan.count * sizeof(PyObject*))
+    cdef Py_ssize_t count = plan.count - 2, keywords = Py_SIZE(<PyObject*>plan.inner_names)
+    # Looking for foreign arrays is a pass over the arguments, which a bare kernel's dispatcher makes anyway.
+    cdef Call inner = Call(bound, count - keywords, tuple_items(<PyObject*>plan.inner_names), keywords, grid, 0, False,
+                           plan.unchecked)
+    bind(plan, call, bound)
+    if likely(inner.unchecked and bound[count] == bound[count + 1] == sink == Py_None):
+        compiled = run_layers(self, &inner, NULL)
+    else:
+        compiled = invoke_placed(self, plan, &inner, sink)
+    if unlikely(compiled is CHECK_FIRST):
+        inner.grid, inner.unchecked, plan.unchecked = grid, False, False
+        compiled = invoke_placed(self, plan, &inner, sink)
+    if unlikely(compiled is not self._latest) and compiled is not None and not self.closed:
+        self._latest = compiled
+
+
+cdef object invoke_placed(Handle self, HandlePlan plan, Call* inner, PyObject* sink):
+    """For a call whose arguments may have a say in its stream, its scratch or its sink."""
+    cdef PyObject** placement = inner.values + plan.count - 2
+    cdef Streams streams = Streams(False, NULL)
     cdef Frame* frame = take_frame()
     try:
-        return invoke_in(self, grid, call, sink, frame)
+        if not inner.unchecked:
+            read_arrays(self, plan, frame, inner.values, &streams)
+        if placement[0] != Py_None or placement[1] != Py_None or streams.home != NULL or sink != Py_None:
+            inner.grid = keep(frame, new_placed(self, <object>inner.grid, placement, &streams, <object>sink))
+        return run_layers(self, inner, frame)
     finally:
         give_back(frame)
 
 
-cdef inline object invoke_in(Handle self, PyObject* grid, Call* call, PyObject* sink, Frame* frame):
-    cdef PyObject* plan = find_plan(<PyObject*>self.plans, call, Py_None)
-    plan = hold(frame, plan) if likely(plan != NULL) else keep(frame, plan_handle(self, call))
-    cdef Py_ssize_t count = (<HandlePlan>plan).count - 2
-    cdef PyObject** bound = <PyObject**>alloca((count + 2) * sizeof(PyObject*))
-    cdef PyObject* names = <PyObject*>(<HandlePlan>plan).inner_names
-    # Looking for foreign arrays is a pass over the arguments, which a bare kernel's dispatcher makes anyway.
-    cdef Call inner = Call(bound, count - Py_SIZE(names), tuple_items(names), Py_SIZE(names), grid, 0, False,
-                           self.is_bare and not (<HandlePlan>plan).checks_first)
-    cdef Streams streams = Streams(False, NULL)
-    bind(<HandlePlan>plan, frame, call, bound)
-    if not inner.unchecked:
-        read_arrays(self, plan, frame, bound, count, &streams)
-    if unlikely(bound[count] != Py_None or bound[count + 1] != Py_None or streams.home != NULL or sink != Py_None):
-        inner.grid = keep(frame, new_placed(self, <object>grid, bound + count, &streams, <object>sink))
+cdef inline object run_layers(Handle self, Call* inner, Frame* frame):
+    """Only a loaded binary needs the frame, and its calls are never unchecked."""
     layers = self.layers
-    if layers is None:  # which it also is if the handle has been closed meanwhile
+    if unlikely(layers is None):  # which it also is if the handle has been closed meanwhile
         check_open(self)
-        return launch_loaded(self, &inner, frame)
-    compiled = run_layer(<Layer>layers, &inner) if self.is_bare else run(<PyObject*>layers, &inner)
-    if unlikely(compiled is CHECK_FIRST):
-        (<HandlePlan>plan).checks_first = True
-        return invoke_out_of_line(self, grid, call, sink)
-    if unlikely(compiled is not self._latest) and compiled is not None and not self.closed:
-        self._latest = compiled
+        return launch_loaded(self, inner, frame)
+    return run_layer(<Layer>layers, inner) if likely(self.is_bare) else run(<PyObject*>layers, inner)
 
 
 cdef object invoke_out_of_line(Handle self, PyObject* grid, Call* call, PyObject* sink):
@@ -102,22 +111,22 @@ cdef HandlePlan plan_handle(Handle self, Call* call):
     cdef HandlePlan plan = find_equal_plan(self.plans, call, None)
     if plan is None:
         plan = self._plan(call.positional, names_of(call))
+        plan.unchecked = self.is_bare
         plan.serve(call, None, self.plans)
     return plan
 
 
-cdef inline int read_arrays(Handle self, PyObject* plan, Frame* frame, PyObject** bound, Py_ssize_t count,
-                            Streams* streams) except -1:
+cdef inline int read_arrays(Handle self, HandlePlan plan, Frame* frame, PyObject** bound, Streams* streams) except -1:
     cdef Py_ssize_t i
     cdef PyObject* value
-    for i in range(count):
+    for i in range(plan.count - 2):
         value = bound[i]
         if Py_TYPE(value) == &PyLong_Type:
             continue
         if likely(type_info(value).kind == Kind.TENSOR):
             streams.follows_torch = True
-        elif not is_scalar(value) and (<Plan>plan).sources[i] >= 0:
-            bound[i] = keep(frame, adopt_named(self, <object>value, streams, <HandlePlan>plan, i))
+        elif not is_scalar(value) and plan.sources[i] >= 0:
+            bound[i] = keep(frame, adopt_named(self, <object>value, streams, plan, i))
     return 0
 
 

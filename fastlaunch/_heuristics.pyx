@@ -52,7 +52,7 @@ cdef int apply_rules(Rules self, RulesPlan plan, tuple functions, Call* inner, F
     cdef PyObject** bound = inner.values + given + count + 1
     cdef uint64_t version
     inner.values[given] = inner.grid
-    bind(plan, frame, inner, bound)
+    bind(plan, inner, bound)
     cdef dict shown = plan.blank.fill(bound)
     for i in range(count):
         version = dict_version(<PyObject*>shown)

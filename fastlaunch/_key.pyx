@@ -53,7 +53,7 @@ cdef int key_arguments(Frame* frame, PyObject** values, const uint8_t* modes, Py
         else:
             kinds[i] = read_plain(values[i], &bits[i], &element)
             if unlikely(kinds[i] == NOT_PLAIN) and modes[i] < CONSTANT:
-                kinds[i] = read_first_of_its_kind(values[i], &bits[i], &element)
+                kinds[i] = read_less_plain(values[i], &bits[i], &element, &findings)
             tag = plain_tag(kinds[i], bits[i], element, modes[i])
         if likely(tag != 0):
             tags = tags << 8 | tag
@@ -74,8 +74,13 @@ cdef int key_arguments(Frame* frame, PyObject** values, const uint8_t* modes, Py
     return findings
 
 
-cdef int read_first_of_its_kind(PyObject* value, uint64_t* bits, int* element) except -1:
-    """A tensor whose type or dtype is new is not plain yet, and its key must be the one that it will have later."""
+cdef int read_less_plain(PyObject* value, uint64_t* bits, int* element, int* findings) except -1:
+    """The arrays that `read_plain` leaves out, and that get the same tag."""
+    if type(<object>value) is Pointer and (<Pointer>value).element and (<Pointer>value).keep is not FOLLOW:
+        bits[0], element[0] = (<Pointer>value).address, (<Pointer>value).element
+        findings[0] |= FOUND_NOT_PLAIN if (<Pointer>value).home is not None else 0
+        return OTHER_ARRAY
+    # A tensor whose type or dtype is new is not plain yet, and its key must be the one that it will have later.
     if type_info(value).kind == Kind.TENSOR and tensor_element(value):
         return read_plain(value, bits, element)
     return NOT_PLAIN

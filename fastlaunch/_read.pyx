@@ -50,7 +50,7 @@ cdef enum Plain:
     PLAIN_BOOL
     PLAIN_NONE
     DEVICE_TENSOR
-    HOST_TENSOR
+    OTHER_ARRAY  # its address and element type are known, but the packer has more to ask
 
 
 cdef TypeInfo types[TYPE_CACHE]
@@ -99,7 +99,7 @@ cdef inline int read_plain(PyObject* value, uint64_t* bits, int* element) noexce
         element[0] = torch.elements[tensor_dtype(value)]
         if unlikely(element[0] == 0 or torch.data_ptr(tensor_handle(value), bits) != 0):
             return NOT_PLAIN
-        return DEVICE_TENSOR if likely(tensor_on_device(value)) else HOST_TENSOR
+        return DEVICE_TENSOR if likely(tensor_on_device(value)) else OTHER_ARRAY
     if cls == &PyFloat_Type:
         narrow, bits[0] = <float>PyFloat_AS_DOUBLE(value), 0
         memcpy(bits, &narrow, 4)

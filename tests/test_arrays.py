@@ -88,6 +88,24 @@ def test_a_handle_that_is_warm_on_tensors_notices_a_foreign_array(driver, torch,
     assert [launch.stream for launch in driver.take()] == [0] * 4 + [0x70] * 2 and seen == [0x3000]
 
 
+def test_a_bare_address_leaves_the_choice_of_stream_to_the_other_arguments(driver, handle, cupy):
+    bare, owned = fastlaunch.pointer(0x1000, "fp32"), fastlaunch.pointer(cupy.ndarray())
+    with driver.on_stream(0x50):
+        for first in (bare, bare, owned, bare):
+            handle[(1,)](first, bare, bare, 8)
+    assert [launch.stream for launch in driver.take()] == [0x50, 0x50, 0x70, 0x50]
+
+
+def test_a_cupy_subclass_may_override_a_getter_that_is_written_in_c(driver, cupy):
+    cupy.ndarray = type("ndarray", (np.ndarray,), {"data": SimpleNamespace(ptr=0x3000)})
+    array = cupy.ndarray(8, np.int16)
+    handle = fastlaunch.prepare(triton.jit(anything), array)
+    for expected in ("*i16", "*fp16"):
+        handle[(1,)](array)
+        assert (driver.take()[0].integer(0), handle.signature["value"]) == (0x3000, expected)
+        cupy.ndarray.dtype = property(lambda _: np.dtype("float16"))
+
+
 def test_a_pageable_or_untyped_array_is_refused(driver, handle):
     host = np.zeros(8, np.float32)
     driver.mark_pageable(host.ctypes.data)

@@ -114,9 +114,7 @@ def test_a_grid_that_overflows_with_its_cluster_is_refused(fast):
     assert fast.take() == []
 
 
-@pytest.mark.parametrize(
-    "grid", [(), 4, None, (1.5,), ("a",), (2**31,), (1, 65536), (-1, -1), lambda meta: 4], ids=repr
-)
+@pytest.mark.parametrize("grid", [(), 4, None, (1.5,), ("a",), (2**31,), (1, 65536), (-1, -1), lambda meta: 4])
 def test_a_wrong_grid(driver, grid):
     same_error(driver, make, good, lambda kernel: kernel[grid](X, Y, OUT, 5), "add", "grid")
 

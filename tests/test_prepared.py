@@ -69,6 +69,61 @@ def test_a_star_parameter(driver):
         assert len(set(driver.take())) == 1
 
 
+@pytest.mark.skipif(not versions.HAS_STAR_PARAMETERS, reason="needs Triton 3.8")
+@pytest.mark.parametrize(
+    ("parameters", "example", "ours", "theirs"),
+    [
+        ("first, *rest, SIZE: tl.constexpr = 4", (X, 5, 6, 7), (X, 8, 9), (X, 8, 9)),
+        ("first, *rest", (X,), (X, 8, 9), (X, 8, 9)),
+        ("first, SIZE: tl.constexpr = 4, *rest", (X,), (X, 8, 9), (X, 4, 8, 9)),
+        ("first, *SIZES: tl.constexpr", (X, 5, 6), (X,), (X, 5, 6)),
+    ],
+)
+def test_a_star_parameter_beside_constexprs(driver, parameters, example, ours, theirs):
+    kernel = made_from(parameters)
+    handle = fastlaunch.prepare(kernel, *example)
+    for _ in range(2):
+        handle[(1,)](*ours)
+    kernel[(1,)](*theirs)
+    assert total("fast") == 1
+    assert len(set(driver.take())) == 1
+
+
+@pytest.mark.parametrize("parameters", ["a, A: tl.constexpr, b: tl.float32", "A: tl.constexpr, a, b: tl.float32"])
+def test_fixed_values_reach_the_grid_and_leave_the_others_keyed(driver, parameters):
+    kernel, fixed = made_from(f"{parameters}, B: tl.constexpr"), {"A": 3, "B": (tl.int8, 2), "num_warps": 2}
+    handle = fastlaunch.prepare(kernel, a=16, b=0.5, **fixed)
+    for a, b in [(16, 0.5), (1, 2.0), (X, 3), (16, 1.5)] * 2:
+        for target, more in [(handle, {}), (kernel, fixed)]:
+            target[lambda meta: (meta["A"], meta["B"][1])](a=a, b=b, **more)
+        ours, theirs = driver.take()
+        assert ours == theirs and ours.grid == (3, 2, 1)
+    assert total("fast") == 5
+
+
+def test_a_fixed_function_that_is_edited_is_compiled_again(driver):
+    function = made_from("", "return 1")
+    kernel = made_from("out, F: tl.constexpr", "tl.store(out, F())")
+    handle, launches = fastlaunch.prepare(kernel, X, function), []
+    for _ in range(2):
+        handle[(1,)](X)
+        handle[(1,)](X)
+        kernel[(1,)](X, function)
+        (launch,) = set(driver.take())
+        launches.append(launch)
+        function._unsafe_update_src(function.src.replace("1", "2"))
+    assert launches[0] != launches[1] and total("fast") == 2
+
+
+def test_a_heuristic_may_replace_a_fixed_value(driver):
+    kernel = triton.heuristics({"BLOCK": lambda args: args["n"]})(triton.jit(add))
+    handle = fastlaunch.prepare(kernel, X, Y, OUT, 16, BLOCK=8)
+    for n in (16, 32, 16):
+        handle[(1,)](X, Y, OUT, n)
+        assert handle.options["BLOCK"] == n
+    assert total("fast") == 1
+
+
 def test_gluon_and_descriptors(driver):
     for kernel, args in [(gluon.jit(anything), (X,)), (triton.jit(copy_tile), (descriptor(), descriptor(0x2000)))]:
         fastlaunch.prepare(kernel, *args)[(1,)](*args)
@@ -238,6 +293,7 @@ def test_a_kernels_own_parameter_may_be_named_workspace(driver):
         (lambda handle: handle[1](X, Y, OUT, 5), "add: grid"),
         (lambda handle: fastlaunch.prepare(add, X, Y, OUT, 5), "expected a @triton.jit"),
         (lambda handle: fastlaunch.prepare(triton.jit(add), X, Y), "add: missing a required argument: 'out'"),
+        (lambda handle: fastlaunch.prepare(triton.jit(anything), X, Y), "anything: too many positional"),
         (lambda handle: fastlaunch.prepare(tuned(configs=[Config({})]), X, Y, OUT, "5"), "add: argument 'n'"),
     ],
 )

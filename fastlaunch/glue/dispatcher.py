@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from triton import knobs
@@ -46,6 +46,9 @@ def _mode(parameter: Any) -> int:
 
 
 class KernelDispatcher(Dispatcher):
+    unchanging: Collection[str] = ()
+    """Constexprs and options that every call gives the same immutable value. They need no place in the key."""
+
     def __init__(self, kernel: Any, prepared: bool = False) -> None:
         clashes = versions.with_knobs(kernel, {}).keys() & kernel.signature.parameters.keys()
         refusal = f"a parameter is named like Triton's option {clashes.pop()!r}" if clashes else None
@@ -77,6 +80,9 @@ class KernelDispatcher(Dispatcher):
         modes = [*map(_mode, self.kernel.params), *[Mode.CONSTANT] * len(options)]
         sources = [*(source for _, source in parameters), *options.values(), *placement]
         labels = (*(key for key, _ in parameters), *options, name)
+        modes = [Mode.IGNORE if label in self.unchanging else mode for label, mode in zip(labels, modes, strict=False)]
+        while modes and labels[len(modes) - 1] in self.unchanging:
+            modes.pop()
         return KernelPlan(sources, labels, len(parameters), bytes(modes))
 
     def explain(self, device: int, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:

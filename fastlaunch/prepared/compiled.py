@@ -1,7 +1,7 @@
 """`prepare`: a handle for a Triton kernel."""
 
 import dataclasses
-import inspect
+import itertools
 from typing import Any
 
 from triton.backends.nvidia.compiler import CUDAOptions
@@ -26,18 +26,24 @@ class PreparedKernel(Kernel):
             raise ValueError(f"{self.name}: {self._innermost.refusal}")
         driver.private_driver()
 
-        declared = jit.signature.parameters
-        self._positional = list(declared)[: len(args)]  # spelled as in the example, which is what callbacks expect
-        given = dict(zip(declared, args, strict=False)) | keywords
+        declared = self._declared = jit.signature.parameters
+        try:
+            by_position = jit.signature.bind_partial(*args).arguments
+        except TypeError as error:
+            raise errors.blame(error, self.name) from None
+        self._star = next((p.name for p in declared.values() if p.kind is p.VAR_POSITIONAL), None)
+        # Calls are spelled as the example is, which is what callbacks expect.
+        self._positional = [name for name in by_position if name != self._star]
+        given = by_position | keywords
         supplied = set().union(*map(layers.supplied_by, wrappers)) - given.keys()
         runtime = [p.name for p in jit.params if not p.is_constexpr and p.name not in supplied]
         self._parameters = {name: declared[name] for name in runtime}
         self._fixed = {name: value for name, value in given.items() if name not in runtime}
+        if not wrappers:  # a heuristic can replace a fixed value
+            self._innermost.unchanging = {name for name, value in self._fixed.items() if _core.is_frozen(value)}
         self._scalars = {name: value for name, value in given.items() if isinstance(value, int | float)}
 
-        examples = [
-            self._example(value, name) for value, name in zip(args, [*declared, *["*"] * len(args)], strict=False)
-        ]
+        examples = list(map(self._example, args, [*self._positional, *[f"*{self._star}"] * len(args)]))
         keywords = {name: self._example(value, name) if name in runtime else value for name, value in keywords.items()}
         try:
             compiled = outermost.run(*examples, grid=grid, warmup=True, **keywords)
@@ -63,13 +69,13 @@ class PreparedKernel(Kernel):
 
     def _inner_call(self, sources: dict[str, Any], positional: int) -> tuple[list[Source], dict[str, Source]]:
         sources = sources | {name: (value,) for name, value in self._fixed.items()}
-        leading: list[Source] = []
-        for name in self._positional:
-            source = sources.pop(name)
-            if name in self._parameters and self._parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:
-                leading += range(source.start, positional) if isinstance(source, slice) else []
-            else:
-                leading.append(source)
+        names, rest = self._positional, list[Source]()
+        if self._star in sources:
+            star = sources.pop(self._star)
+            rest += range(star.start, positional) if isinstance(star, slice) else [(value,) for value in star[0]]
+        if rest:
+            names = list(itertools.takewhile(lambda name: name != self._star, self._declared))
+        leading = [sources.pop(name, (self._declared[name].default,)) for name in names] + rest
         # A default that the caller left out is left out for the wrappers too.
         return leading, {name: s for name, s in sources.items() if name in self._fixed or not isinstance(s, tuple)}
 
