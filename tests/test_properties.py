@@ -1,15 +1,13 @@
-"""Generated signatures, values, spellings and state changes, compared with stock Triton.
-
-Compiling is what takes the time, so the compiler here gives every signature one binary. What is compared is the
-kernel that each call is specialized to, and the bytes that are packed for it.
-"""
+"""Generated signatures, values, spellings and state changes, compared with stock Triton."""
 
 import collections
 import copy
+import itertools
 import struct
 from unittest import mock
 
 import pytest
+import triton
 import triton.language as tl
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
@@ -19,7 +17,7 @@ import fastlaunch
 from fastlaunch.glue import versions
 from fastlaunch.testing import Buffer
 
-from kernels import made_from
+from kernels import X, made_from
 from oracle import total
 
 EDGES = [
@@ -75,7 +73,11 @@ def sizes_of(declared):
 
 
 class World:
-    """One run of a program."""
+    """One run of a program.
+
+    Compiling is what takes the time, so the compiler here gives every signature one binary. What is compared is the
+    kernel that each call is specialized to, and the bytes that are packed for it.
+    """
 
     def __init__(self, driver, template, parameters, options, installed):
         self.driver, self.template, self.installed, self.log = driver, template, installed, []
@@ -155,6 +157,50 @@ def test_generated_programs_launch_as_in_triton(driver, long, capsys):
     assert total("fast") > counts["launches"] / 4 and counts["launches"] >= (10**6 if long else 200)
     with capsys.disabled():
         print(f"\n{dict(counts)}, {total('fast')} on the fast path" * long, end="")
+
+
+def spelled(draw, names, values):
+    """Positional arguments and keywords that give each of `values` to its parameter among `names`."""
+    leading = list(itertools.takewhile(values.__contains__, names))
+    leading = leading[: draw(st.integers(0, len(leading)))]
+    keywords = draw(st.permutations([name for name in values if name not in leading]))
+    return [values[name] for name in leading], {name: values[name] for name in keywords}
+
+
+def test_generated_prepared_kernels_launch_as_in_triton(driver, long):
+    @seed(2027)
+    @settings(max_examples=1000 if long else 40, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @given(st.data())
+    def compare(data):
+        draw = data.draw
+        roles = dict(zip("abcd", draw(st.lists(st.sampled_from(["runtime", "fixed", "supplied"]))), strict=False))
+        optional = list(roles)[draw(st.integers(0, len(roles))) :]
+        parameters = [
+            name + ": tl.constexpr" * (roles[name] != "runtime") + "=5" * (name in optional) for name in roles
+        ]
+        kernel = made_from(", ".join(parameters))
+        for name in [name for name in roles if roles[name] == "supplied"]:
+            wrappers = [triton.heuristics({name: lambda _: 6}), triton.autotune([triton.Config({name: 7})], [])]
+            kernel = draw(st.sampled_from(wrappers if isinstance(kernel, triton.JITFunction) else wrappers[:1]))(kernel)
+
+        def pick(role, values):
+            names = [name for name in roles if roles[name] == role and (name not in optional or draw(st.booleans()))]
+            return {name: draw(st.sampled_from(values)) for name in names}
+
+        fixed, values = pick("fixed", [2, 3]), [1, 16, 17, X]
+        args, keywords = spelled(draw, roles, fixed | pick("runtime", values))
+        handle = fastlaunch.prepare(kernel, *args, **keywords)
+        for _ in range(3):
+            given = pick("runtime", values)
+            args, keywords = spelled(draw, [name for name in roles if roles[name] == "runtime"], given)
+            kernel[(1,)](**given, **fixed)
+            for _ in range(2):
+                handle[(1,)](*args, **keywords)
+            handle.bind((1,), *args, **keywords)()
+            assert len(driver.launches) == 4 and len(set(driver.take())) == 1
+
+    compare()
+    assert total("fast") > 100
 
 
 @pytest.mark.parametrize("annotation", ["tl.float16", "tl.bfloat16", "tl.float32", "tl.float64"])
