@@ -1,7 +1,7 @@
 # Find the fields of a tensor descriptor, which may be edited between any two launches.
 
 cdef enum:
-    RECENT_DESCRIPTORS = 16
+    RECENT_DESCRIPTORS = 256  # two of one launch in the same place would evict each other on every call
 
 
 # Borrowed from the instance dict while that has this version; NULL if not in it.
