@@ -241,7 +241,7 @@ def generated(seed: int, count: int) -> Case:
     keywords = choose.sample(names[positional:], count - positional)
     spelled = ", ".join([*names[:positional], *(f"{name}={name}" for name in keywords)])
     arguments = ", ".join(name for name, fixed in zip(names, is_constant, strict=True) if not fixed)
-    title = f"{count} random parameters (seed {seed})"
+    title = f"{count} random parameter{'s' * (count != 1)} (seed {seed})"
     return Case(f"random{count}", title, source, f"kernel[(1,)]({spelled})", None, spelled, arguments)
 
 
