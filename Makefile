@@ -43,9 +43,10 @@ sanitize: $(VENV)/installed
 	&& LD_PRELOAD="$$(cc -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
 	$(BIN)/pytest --recording --capture=sys $(ARGS)
 
+# The tracer makes the memory tests too slow, and swallows the Ctrl-C test's interrupt.
 coverage: $(VENV)/installed
 	$(COPY) && FASTLAUNCH_TRACE=1 $(BIN)/python setup.py --quiet build_ext --inplace \
-	&& $(BIN)/coverage run -m pytest --recording --deselect tests/test_memory.py $(ARGS) && $(BIN)/coverage report
+	&& $(BIN)/coverage run -m pytest --recording -k 'not test_memory and not ctrl_c' $(ARGS) && $(BIN)/coverage report
 
 guards: $(VENV)/installed
 	$(COPY) && $(BIN)/python tests/break_guards.py $(ARGS)
