@@ -44,9 +44,12 @@ sanitize: $(VENV)/installed
 	$(BIN)/pytest --recording --capture=sys $(ARGS)
 
 # The tracer makes the memory tests too slow, and swallows the Ctrl-C test's interrupt.
+# Cython's plugin knows the included files only once it has seen the module's own.
+REPORTED := fastlaunch/_core.pyx $(filter-out %/_core.pyx,$(wildcard fastlaunch/*.pyx fastlaunch/*.py fastlaunch/*/*.py))
 coverage: $(VENV)/installed
 	$(COPY) && FASTLAUNCH_TRACE=1 $(BIN)/python setup.py --quiet build_ext --inplace \
-	&& $(BIN)/coverage run -m pytest --recording -k 'not test_memory and not ctrl_c' $(ARGS) && $(BIN)/coverage report
+	&& $(BIN)/coverage run -m pytest --recording -k 'not test_memory and not ctrl_c' $(ARGS) \
+	&& $(BIN)/coverage report --show-missing $(REPORTED)
 
 guards: $(VENV)/installed
 	$(COPY) && $(BIN)/python tests/break_guards.py $(ARGS)
