@@ -34,7 +34,7 @@ cdef class Bound(Callable):
 
     cdef object invoke(self, sink):
         cdef Call call = call_of(self.values, self.names)
-        return invoke_out_of_line(self.handle, <PyObject*>self.grid, &call, <PyObject*>sink)
+        return invoke(self.handle, <PyObject*>self.grid, &call, <PyObject*>sink)
 
     cdef int check_addresses(self) except -1:
         cdef uint64_t* expected = <uint64_t*><char*>self.addresses

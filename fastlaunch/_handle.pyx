@@ -95,10 +95,6 @@ cdef inline object run_layers(Handle self, Call* inner, Frame* frame):
     return run_layer(<Layer>layers, inner) if likely(self.is_bare) else run(<PyObject*>layers, inner)
 
 
-cdef object invoke_out_of_line(Handle self, PyObject* grid, Call* call, PyObject* sink):
-    return invoke(self, grid, call, sink)
-
-
 cdef inline int check_open(Handle self) except -1:
     return refuse_closed(self) if unlikely(self.closed) else 0
 
