@@ -48,7 +48,8 @@ sanitize: $(VENV)/installed
 REPORTED := fastlaunch/_core.pyx $(filter-out %/_core.pyx,$(wildcard fastlaunch/*.pyx fastlaunch/*.py fastlaunch/*/*.py))
 coverage: $(VENV)/installed
 	$(COPY) && FASTLAUNCH_TRACE=1 $(BIN)/python setup.py --quiet build_ext --inplace \
-	&& $(BIN)/coverage run -m pytest --recording -k 'not test_memory and not ctrl_c' $(ARGS) \
+	&& $(BIN)/coverage run -m pytest --recording --deselect tests/test_memory.py \
+	--deselect tests/test_concurrency.py::test_ctrl_c $(ARGS) \
 	&& $(BIN)/coverage report --show-missing $(REPORTED)
 
 guards: $(VENV)/installed
