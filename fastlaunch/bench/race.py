@@ -23,6 +23,7 @@ from fastlaunch.bench.stage import Stage
 
 BURST = 200
 _WARM_UP = 20  # after a change of contender, so that the interpreter specializes the loop again
+_OURS = ("fastlaunch", "prepared", "bound", "bound raw")  # they share the kernel's counts
 _files = itertools.count()
 
 
@@ -173,9 +174,9 @@ bound_raw = handle.bind((1,), *map(raw, [{arguments}]))
             with contender.context():
                 effect = self.stage.effect(functools.partial(contender.burst, 1), self.namespace["out"])
             effects[name] = effect if self.stage.driver is None else effect[:1]
-            if name == "fastlaunch" and (fastlaunch.stats(kernel).fast > before) != self.case.is_fast:
+            if name in _OURS and (fastlaunch.stats(kernel).fast > before) != self.case.is_fast:
                 raise RuntimeError(
-                    f"{self.case.name}: the launch did not take the expected path: {fastlaunch.status()}"
+                    f"{self.case.name}, {name}: the launch did not take the expected path: {fastlaunch.status()}"
                 )
         if any(effect != effects["floor"] for effect in effects.values()) or effects["floor"] == []:
             raise RuntimeError(f"{self.case.name}: the contenders differ: {effects}")
