@@ -6,7 +6,8 @@ ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(PATH):$(BIN)
-SOURCES := pyproject.toml setup.py $(wildcard fastlaunch/*.pyx fastlaunch/*.pxd fastlaunch/testing/*.c)
+CYTHON := fastlaunch/_launch.pyx $(wildcard fastlaunch/_native/*/*.pxi)
+SOURCES := pyproject.toml setup.py $(CYTHON) $(wildcard fastlaunch/_native/*.* fastlaunch/testing/*.c)
 
 .PHONY: bench test long benchmarks lint sanitize coverage guards package
 
@@ -28,9 +29,9 @@ lint: $(VENV)/installed
 	$(BIN)/pip install --quiet ruff cython-lint mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint fastlaunch/*.pyx fastlaunch/*.pxd
+	$(BIN)/cython-lint $(CYTHON) fastlaunch/_native/*.pxd
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml --ignore-missing-stub fastlaunch._core
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml --ignore-missing-stub fastlaunch._launch
 
 # The next three build the core another way, so they work on a copy of the sources.
 COPY = rm -rf .envs/$@ && mkdir -p .envs/$@ && git ls-files -co --exclude-standard | tar cT - | tar xC .envs/$@ \
@@ -45,7 +46,7 @@ sanitize: $(VENV)/installed
 
 # The tracer makes the memory tests too slow, and swallows the Ctrl-C test's interrupt.
 # Cython's plugin knows the included files only once it has seen the module's own.
-REPORTED := fastlaunch/_core.pyx $(filter-out %/_core.pyx,$(wildcard fastlaunch/*.pyx fastlaunch/*.py fastlaunch/*/*.py))
+REPORTED := $(CYTHON) $(wildcard fastlaunch/*.py fastlaunch/*/*.py)
 coverage: $(VENV)/installed
 	$(COPY) && FASTLAUNCH_TRACE=1 $(BIN)/python setup.py --quiet build_ext --inplace \
 	&& $(BIN)/coverage run -m pytest --recording --deselect tests/test_memory.py \

@@ -9,8 +9,10 @@ TRACE = os.environ.get("FASTLAUNCH_TRACE") == "1"  # line coverage of the Cython
 QUICK = TRACE or os.environ.get("FASTLAUNCH_QUICK_BUILD") == "1"
 
 core = Extension(
-    "fastlaunch._core",
-    ["fastlaunch/_core.pyx"],
+    "fastlaunch._launch",
+    ["fastlaunch/_launch.pyx"],
+    include_dirs=["fastlaunch/_native"],
+    depends=["fastlaunch/_native/cpython.h"],
     define_macros=[("CYTHON_TRACE_NOGIL", "1"), ("CYTHON_USE_SYS_MONITORING", "0")] if TRACE else [],
     # Only what is declared inline is inlined, which keeps rare cases out of the warm path's cache lines.
     extra_compile_args=[

@@ -1,4 +1,4 @@
-"""Runs races under pytest-benchmark, and prints their ratios at the end."""
+"""Runs comparisons under pytest-benchmark, and prints their ratios at the end."""
 
 import contextlib
 import json
@@ -9,10 +9,10 @@ import pytest
 import fastlaunch
 from fastlaunch import testing
 from fastlaunch.bench import report
-from fastlaunch.bench.stage import Stage
+from fastlaunch.bench.env import BenchEnv
 
 ROWS = pytest.StashKey[dict]()
-STAGE = pytest.StashKey[Stage]()
+ENV = pytest.StashKey[BenchEnv]()
 
 
 def pytest_addoption(parser):
@@ -22,20 +22,20 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.stash[ROWS] = {}
-    config.stash[STAGE] = Stage(recording=not testing.has_gpu())
+    config.stash[ENV] = BenchEnv(recording=not testing.has_gpu())
 
 
 @pytest.fixture
-def stage(request):
-    yield request.config.stash[STAGE]
+def env(request):
+    yield request.config.stash[ENV]
     fastlaunch.uninstall()
 
 
 @pytest.fixture
-def gpu(stage):
-    if stage.driver is not None or stage.torch is None:
+def gpu(env):
+    if env.driver is not None or env.torch is None:
         pytest.skip("needs a GPU and torch")
-    return stage
+    return env
 
 
 @pytest.fixture
@@ -50,28 +50,28 @@ def note(request):
 
 
 @pytest.fixture
-def run_race(benchmark, note, request):
+def run_comparison(benchmark, note, request):
     """pytest-benchmark times one contender. The others take their turns between its rounds."""
 
-    def run(race, title, target=None, subject="fastlaunch"):
+    def run(comparison, title, target=None, subject="fastlaunch"):
         with contextlib.ExitStack() as cleanup:
 
             def between_rounds():
                 cleanup.close()
-                race.stage.synchronize()
-                race.lap(skip=subject)
-                return (race.get_ready(subject, cleanup),), {}
+                comparison.env.synchronize()
+                comparison.run_round(skip=subject)
+                return (comparison.get_ready(subject, cleanup),), {}
 
             benchmark.pedantic(lambda burst: burst(), setup=between_rounds, rounds=request.config.getoption("bursts"))
-        race.samples[subject] = benchmark.stats.stats.data
-        benchmark.extra_info["microseconds"] = race.medians()
-        note(title, race.medians(), target)
+        comparison.samples[subject] = benchmark.stats.stats.data
+        benchmark.extra_info["microseconds"] = comparison.medians()
+        note(title, comparison.medians(), target)
 
     return run
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    machine, tables = config.stash[STAGE].describe(), config.stash[ROWS]
+    machine, tables = config.stash[ENV].describe(), config.stash[ROWS]
     for module, rows in tables.items():
         terminalreporter.section(module.removeprefix("test_"))
         terminalreporter.write_line(report.table(machine, rows))

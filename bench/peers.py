@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from fastlaunch.bench.race import Contender, loop
+from fastlaunch.bench.comparison import Contender, loop
 
 
 def inductor(compiled, names, namespace):
@@ -67,7 +67,7 @@ void run({", ".join(("tvm::ffi::TensorView " if name in tensors else "int32_t ")
     return loop(f"run({', '.join(names)})", {**namespace, "module": module, "run": module.run})
 
 
-def add_to(race):
+def add_to(comparison):
     """Add each peer that is installed, for a case of tensors and ints."""
     available = {
         "inductor": (inductor, True),
@@ -76,5 +76,7 @@ def add_to(race):
     }
     for name, (make, is_installed) in available.items():
         if is_installed:
-            race.contenders[name] = Contender(make(race.packed.owner, race.case.arguments.split(", "), race.namespace))
-    race.check()
+            comparison.contenders[name] = Contender(
+                make(comparison.packed.owner, comparison.case.arguments.split(", "), comparison.namespace)
+            )
+    comparison.check()

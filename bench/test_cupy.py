@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import fastlaunch
-from fastlaunch import _core
+from fastlaunch import _launch
 from fastlaunch.bench import cases
-from fastlaunch.bench.race import Contender, Race, loop, run_source
+from fastlaunch.bench.comparison import Comparison, Contender, loop, run_source
 
 
 @pytest.mark.parametrize("case", cases.ROWS[:3], ids=lambda case: case.name)
-def test_cupy_arguments(case, gpu, run_race):
+def test_cupy_arguments(case, gpu, run_comparison):
     import triton
 
     cupy = pytest.importorskip("cupy")
@@ -19,20 +19,20 @@ def test_cupy_arguments(case, gpu, run_race):
     run_source(f"{case.source}\nhandle = fastlaunch.prepare(kernel, {case.example})", scope)
     ours = loop(f"handle[(1,)]({case.arguments})", scope)
     caught = []
-    _core.intercept(caught.append)
+    _launch.intercept(caught.append)
     ours(1)
-    _core.intercept(None)
+    _launch.intercept(None)
 
     # The same cubin, with its ints converted beforehand and its two scratch pointers spelled out.
     cubin = next(path for name, path in caught[0].owner.metadata_group.items() if name.endswith(".cubin"))
     theirs = {name: np.int32(value) if type(value) is int else value for name, value in scope.items()}
     theirs |= {"raw": cupy.RawModule(path=cubin).get_function("kernel"), "null": np.uint64(0)}
     contenders = {
-        "floor": Contender(lambda calls: caught[0].launch(0, calls)),
+        "floor": Contender(lambda calls: _launch.launch_packed(caught[0], 0, calls)),
         "RawKernel": Contender(loop(f"raw((1,), (128,), ({case.arguments}, null, null))", theirs)),
         "fastlaunch": Contender(ours),
     }
     out = fastlaunch.pointer(scope["out"])
     effects = [gpu.effect(lambda burst=contender.burst: burst(1), out) for contender in contenders.values()]
     assert effects[0][0] > 0 and effects[0] == effects[1] == effects[2]
-    run_race(Race(gpu, contenders), case.title)
+    run_comparison(Comparison(gpu, contenders), case.title)

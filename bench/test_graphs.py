@@ -3,8 +3,8 @@
 import pytest
 
 import fastlaunch
-from fastlaunch import _core
-from fastlaunch.bench.race import Contender, Race, loop, run_source
+from fastlaunch import _launch
+from fastlaunch.bench.comparison import Comparison, Contender, loop, run_source
 
 SOURCE = """
 @triton.jit
@@ -39,45 +39,47 @@ def torch_graph(torch, step, example):
 
 @pytest.mark.parametrize("clock", ["host", "completion"])
 @pytest.mark.parametrize("kernels", [2, 8, 32, 256])
-def test_chain(kernels, clock, stage, run_race):
+def test_chain(kernels, clock, env, run_comparison):
     import triton
 
-    torch = stage.torch or pytest.skip("needs torch")
-    if clock == "completion" and stage.driver is not None:
+    torch = env.torch or pytest.skip("needs torch")
+    if clock == "completion" and env.driver is not None:
         pytest.skip("needs a GPU")
-    pool = [[stage.array() * (3 * i + j) for j in range(3)] for i in range(7)]
+    pool = [[env.array() * (3 * i + j) for j in range(3)] for i in range(7)]
     scope = {"__name__": "chain", "triton": triton, "tl": triton.language, "torch": torch, "kernels": kernels}
     steps = {"triton": run_source(SOURCE, dict(scope))["step"], "drop-in": run_source(SOURCE, dict(scope))["step"]}
     steps["fastlaunch"] = fastlaunch.graph(steps["drop-in"], strict=True)
     expected = [steps["triton"](*inputs) for inputs in pool]
-    if stage.driver is None:
+    if env.driver is None:
         steps["torch graph"] = torch_graph(torch, steps["triton"], pool[0])
 
     contenders = {}
     wait = "; torch.cuda.synchronize()" * (clock == "completion")
     for name, step in steps.items():
-        stage.use_fastlaunch(name in ("drop-in", "fastlaunch"))
+        env.use_fastlaunch(name in ("drop-in", "fastlaunch"))
         results = [step(*inputs) for inputs in pool]
-        assert stage.driver is not None or all(map(torch.equal, results, expected))
+        assert env.driver is not None or all(map(torch.equal, results, expected))
         burst = loop(f"result = step(*pool[i % 7]){wait}", {"step": step, "pool": pool, "torch": torch})
         contenders[name] = Contender(burst, installed=name in ("drop-in", "fastlaunch"))
 
     fastlaunch.install()
     caught = []
-    _core.intercept(caught.append)
+    _launch.intercept(caught.append)
     steps["drop-in"](*pool[0])
-    _core.intercept(None)
+    _launch.intercept(None)
     if clock == "host":
-        floor = Contender(lambda calls: caught[0].launch(_core.get_stream(), calls * kernels))
+        floor = Contender(lambda calls: _launch.launch_packed(caught[0], _launch.get_stream(), calls * kernels))
         contenders = {"floor": floor, **contenders}
     target = 0.15 if (kernels, clock) == (32, "host") else None
-    run_race(Race(stage, contenders, calls=max(200 // kernels, 2)), f"{kernels} kernels, {clock} time", target)
+    run_comparison(
+        Comparison(env, contenders, calls=max(200 // kernels, 2)), f"{kernels} kernels, {clock} time", target
+    )
 
 
-def test_a_function_that_cannot_be_replayed(stage, run_race):
+def test_a_function_that_cannot_be_replayed(env, run_comparison):
     import triton
 
-    torch = stage.torch or pytest.skip("needs torch")
+    torch = env.torch or pytest.skip("needs torch")
     scope = {"__name__": "chain", "triton": triton, "tl": triton.language, "torch": torch, "kernels": 8}
     step = run_source(SOURCE, scope)["step"]
 
@@ -85,9 +87,9 @@ def test_a_function_that_cannot_be_replayed(stage, run_race):
         a.data_ptr()
         return step(a, b, c)
 
-    graphed, inputs = fastlaunch.graph(reads_an_address), [stage.array() for _ in range(3)]
+    graphed, inputs = fastlaunch.graph(reads_an_address), [env.array() for _ in range(3)]
     steps = {"drop-in": reads_an_address, "fastlaunch": graphed}
     bursts = {name: loop("step(*inputs)", {"step": step, "inputs": inputs}) for name, step in steps.items()}
-    race = Race(stage, {name: Contender(burst, installed=True) for name, burst in bursts.items()}, calls=25)
-    run_race(race, "8 kernels, refused")
+    comparison = Comparison(env, {name: Contender(burst, installed=True) for name, burst in bursts.items()}, calls=25)
+    run_comparison(comparison, "8 kernels, refused")
     assert list(fastlaunch.stats(graphed).left) == ["it calls data_ptr()"]

@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
-from fastlaunch.bench.race import Contender, Race, loop
+from fastlaunch.bench.comparison import Comparison, Contender, loop
 
 
 @pytest.mark.parametrize("call", ["triton.cdiv(1000 + i, 128)", "triton.next_power_of_2(1000 + i)"])
-def test_helper(call, stage, run_race):
+def test_helper(call, env, run_comparison):
     import triton
 
     bursts = [loop(call, {"triton": triton}) for _ in range(2)]
-    run_race(Race(stage, {"triton": Contender(bursts[0]), "fastlaunch": Contender(bursts[1], True)}), call)
+    run_comparison(Comparison(env, {"triton": Contender(bursts[0]), "fastlaunch": Contender(bursts[1], True)}), call)
 
 
 def test_import_and_install(note):

@@ -3,16 +3,16 @@
 import pytest
 
 from fastlaunch.bench import cases
-from fastlaunch.bench.race import CaseRace, why_skipped
+from fastlaunch.bench.comparison import CaseComparison, why_skipped
 
 import peers
 
 
 @pytest.mark.parametrize("case", cases.ALL, ids=lambda case: case.name)
-def test_launch(case, stage, run_race):
-    if reason := why_skipped(case, stage):
+def test_launch(case, env, run_comparison):
+    if reason := why_skipped(case, env):
         pytest.skip(reason)
-    race = CaseRace(case, stage)
-    if case in cases.ROWS[:3] and stage.driver is None and stage.torch is not None:
-        peers.add_to(race)
-    run_race(race, case.title, case.target)
+    comparison = CaseComparison(case, env)
+    if case in cases.ROWS[:3] and env.driver is None and env.torch is not None:
+        peers.add_to(comparison)
+    run_comparison(comparison, case.title, case.target)

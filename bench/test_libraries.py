@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 import fastlaunch
-from fastlaunch.bench.race import Contender, Race, loop
+from fastlaunch.bench.comparison import Comparison, Contender, loop
 
 import library_calls
 
@@ -18,7 +18,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("title", CALLS)
-def test_library_call(title, gpu, run_race):
+def test_library_call(title, gpu, run_comparison):
     import triton
 
     call, args = CALLS[title]()
@@ -45,4 +45,4 @@ def test_library_call(title, gpu, run_race):
         # Other tensors each time, so that the nodes have to be rewritten.
         scope["pool"] = [[tensor.clone() for tensor in args] for _ in range(3)]
         contenders["graph"] = Contender(loop("graphed(*pool[i % 3])", scope), True)
-    run_race(Race(gpu, contenders, calls=200 // sum(kernel.fast for kernel in counts)), title)
+    run_comparison(Comparison(gpu, contenders, calls=200 // sum(kernel.fast for kernel in counts)), title)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, overload
 
-from fastlaunch._core import Counters
+from fastlaunch._launch import Counters
 
 # By name, so that the counts outlive a kernel without keeping it alive.
 _counters: dict[str, Counters] = {}

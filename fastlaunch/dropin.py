@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 
-from fastlaunch import _core, torch_abi
+from fastlaunch import _launch, python_private, torch_private
 
 _lock = threading.RLock()
 _undo: contextlib.ExitStack | None = None
@@ -39,9 +39,9 @@ def _why_step_aside() -> str | None:
         return "FASTLAUNCH=0 is set"
     from triton import knobs
 
-    from fastlaunch.glue import versions
+    from fastlaunch.triton_backend import versions
 
-    if untested := versions.why_unsupported():
+    if untested := python_private.why_unsupported() or versions.why_unsupported():
         _warn_once(untested)
         return untested
     return "Triton's interpreter is on" if knobs.runtime.interpret else None
@@ -56,7 +56,7 @@ def install() -> None:
         if reason := _why_step_aside():
             _why_not_installed = reason
             return
-        from fastlaunch.glue import driver, patches
+        from fastlaunch.triton_backend import driver, patches
 
         with driver.swapping:
             _undo = patches.apply()
@@ -67,7 +67,7 @@ def uninstall() -> None:
     global _undo, _why_not_installed
     with _lock:
         if _undo is not None:
-            from fastlaunch.glue import driver
+            from fastlaunch.triton_backend import driver
 
             with driver.swapping:
                 _undo.close()
@@ -93,14 +93,14 @@ def temporarily() -> Iterator[None]:
 def _why_idle() -> str | None:
     from triton import knobs
 
-    from fastlaunch.glue import driver
+    from fastlaunch.triton_backend import driver
 
     if knobs.runtime.interpret:
         return "Triton's interpreter is on"
     if driver.config()._active is not None:
-        return _core.why_foreign()
+        return _launch.why_foreign()
     # Triton has not picked a driver yet. What follows is all that can be told without starting CUDA.
-    torch = torch_abi.imported()
+    torch = torch_private.imported()
     if torch is not None and torch.version.hip is not None:
         return "torch is built for AMD GPUs"
     try:

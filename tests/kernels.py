@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fastlaunch.bench.race import run_source
+from fastlaunch.bench.comparison import run_source
 from fastlaunch.testing import Buffer
 
 X, Y, OUT = (Buffer(tl.float32) for _ in range(3))

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 import fastlaunch
-from fastlaunch.glue import versions
 from fastlaunch.testing import Buffer
+from fastlaunch.triton_backend import versions
 
 from kernels import OUT, X, add, anything, descriptor, made_from, store_constant
 from oracle import error_of, same_error, same_launches, total

@@ -7,8 +7,9 @@ import pytest
 import triton
 
 import fastlaunch
-from fastlaunch.glue import versions
+from fastlaunch import python_private
 
+import features
 from kernels import OUT, X, Y, add, made_from
 from oracle import same_as_triton, same_error, same_launches, total
 
@@ -45,7 +46,7 @@ def test_no_parameters(driver):
     same_launches(driver, lambda: made_from(""), ())
 
 
-@pytest.mark.skipif(not versions.HAS_STAR_PARAMETERS, reason="needs Triton 3.8")
+@pytest.mark.skipif(not features.HAS_STAR_PARAMETERS, reason="needs Triton 3.8")
 def test_a_star_parameter(driver):
     same_launches(driver, lambda: made_from("first, *rest"), (X,), (X, 5), (X, Y, 1, 0.5))
 
@@ -223,3 +224,54 @@ def test_host_helpers_run_no_python_and_still_work_in_kernels(driver):
     results = triton.cdiv(9, 4), triton.next_power_of_2(9)
     sys.setprofile(previous)
     assert results == (3, 16) and not [name for name in frames if name.endswith(".py")]
+
+
+def first_value(meta):
+    return next(iter(meta.values()))
+
+
+def reassigning(meta):
+    meta = {"n": meta["n"] + 1}
+    return (meta["n"],)
+
+
+def editing(meta):
+    meta["n"] += 1
+    return (meta["BLOCK"],)
+
+
+CALLBACKS = {
+    "one key": (lambda meta: (meta["n"],), {"n"}),
+    "two keys": (lambda meta, more=2: (meta["n"] if more else meta["BLOCK"], more * meta["BLOCK"]), {"n", "BLOCK"}),
+    "no key": (lambda meta: (3,), set()),
+    "get": (lambda meta: (meta.get("n", 1),), None),
+    "membership": (lambda meta: (1 + ("x" in meta),), None),
+    "computed key": (lambda meta, name="n": (meta[name],), None),
+    "passed on": (lambda meta: (1 + (first_value(meta) is X),), None),
+    "in a closure": (lambda meta: tuple(meta["n"] for _ in range(2)), None),
+    "locals": (lambda meta: (len(locals()["meta"]),), None),
+    "star": (lambda *given: (len(given[0]),), None),
+    "reassigned": (reassigning, None),
+    "edited": (editing, None),
+}
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_a_callback_that_is_given_only_the_keys_that_it_names_cannot_tell(driver, name):
+    callback, keys = CALLBACKS[name]
+    assert python_private.keys_read_by(callback.__code__) == keys
+
+    def scenario():
+        kernel = make()
+        for n in (5, 6, 7):
+            kernel[callback](X, Y, OUT, n)
+            kernel[lambda meta: (meta["BLOCK"],)](X, Y, OUT, n)
+
+    same_as_triton(driver, scenario)
+
+
+def test_a_callback_that_names_a_missing_key(driver):
+    def missing(kernel):
+        kernel[lambda meta: (meta["absent"],)](X, Y, OUT, 5)
+
+    assert same_error(driver, make, lambda kernel: kernel[(1,)](X, Y, OUT, 5), missing, "absent") is KeyError

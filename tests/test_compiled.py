@@ -13,9 +13,10 @@ from triton.compiler import ASTSource
 from triton.runtime import _allocation
 
 import fastlaunch
-from fastlaunch import _core
-from fastlaunch.glue import protocol, versions
+from fastlaunch import _launch
+from fastlaunch.triton_backend import protocol, versions
 
+import features
 from kernels import OUT, X, Y, add, copy_tile, descriptor, made_from
 from oracle import same_as_triton, total
 
@@ -157,7 +158,7 @@ def test_our_encoders_give_the_bytes_of_tritons(driver):
     tiled = (0x1000, 1, 2, 6, [16, 16], [64, 32], [32, 1], 1)
     calls = [(name, tiled) for name in ("fill_tma_descriptor", "fill_tma_descriptor_tiled") if hasattr(stock, name)]
     if hasattr(stock, "fill_tma_descriptor_im2col"):
-        rest = ([1, 2, 1],) if versions.HAS_IM2COL else (32, 16, [1, 2, 1])
+        rest = ([1, 2, 1],) if features.HAS_IM2COL else (32, 16, [1, 2, 1])
         calls.append(
             ("fill_tma_descriptor_im2col", (0x1000, 1, 2, 6, [16, 32], [2, 8, 32], [256, 32, 1], 0, [-1], [1], *rest))
         )
@@ -205,7 +206,8 @@ def test_a_launcher_captured_before_install_still_takes_descriptors(driver):
 
 def test_structs_and_constants_match_cuda_h(tmp_path):
     checks = [
-        f'_Static_assert({expression} == {value}, "{expression}");' for expression, value in _core.cuda_layout().items()
+        f'_Static_assert({expression} == {value}, "{expression}");'
+        for expression, value in _launch.cuda_layout().items()
     ]
     (tmp_path / "check.c").write_text("\n".join(["#include <stddef.h>", '#include "cuda.h"', *checks]))
     include = Path(nvidia.__file__).with_name("include")

@@ -6,9 +6,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia import hopper
 
-from fastlaunch.glue import versions
 from fastlaunch.testing import Buffer
+from fastlaunch.triton_backend import versions
 
+import features
 from kernels import FLOAT16, FLOAT32, anything, copy_tile, descriptor, made_from
 from oracle import same_as_triton, same_error, same_launches
 
@@ -50,7 +51,7 @@ def test_descriptors_in_tuples(fast):
         return made_from("pair", "pair[1][0].store([0, 0], pair[0].load([0, 0]))")
 
     arguments = (descriptor(), (descriptor(0x2000), 5))
-    if versions.HAS_DESCRIPTORS_IN_TUPLES:
+    if features.HAS_DESCRIPTORS_IN_TUPLES:
         same_launches(fast, make_nested, (arguments,))
     else:  # stock Triton cannot launch it, but the parameters are those of the flat kernel
         make_nested()[(1,)](arguments)
@@ -95,7 +96,7 @@ def test_padded_fp4(driver):
     same_launches(driver, lambda: gluon.jit(anything), (packed,))
 
 
-@pytest.mark.skipif(not versions.HAS_IM2COL, reason="needs Triton 3.8")
+@pytest.mark.skipif(not features.HAS_IM2COL, reason="needs Triton 3.8")
 def test_im2col(driver):
     def image(shape, strides, lower, upper, steps=None):
         layout = gl.NVMMASharedLayout(64, 16, rank=2)

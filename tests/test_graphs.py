@@ -364,11 +364,13 @@ def test_arguments_that_cannot_be_keyed_or_are_changed(new):
 def test_foreign_gpu_work_is_noticed_by_the_capture(new):
     x = new()
     handle, caught = fastlaunch.prepare(mix, x, x, x, SIZE, 1.0), []
-    fastlaunch._core.intercept(caught.append)
+    fastlaunch._launch.intercept(caught.append)
     handle[(1,)](x, x, x, SIZE, 1.0)
-    fastlaunch._core.intercept(None)
+    fastlaunch._launch.intercept(None)
     expected = x * 2**4
-    graphed = fastlaunch.graph(lambda: caught[0].launch(triton.runtime.driver.active.get_current_stream(0)))
+    graphed = fastlaunch.graph(
+        lambda: fastlaunch._launch.launch_packed(caught[0], triton.runtime.driver.active.get_current_stream(0))
+    )
     for _ in range(4):
         graphed()
     assert fastlaunch.stats(graphed).left == {"it does other GPU work": 3} and torch.equal(x, expected)
@@ -403,7 +405,7 @@ def test_a_stream_that_is_already_capturing(new):
     graphed = fastlaunch.graph(lambda x, out: mixed(x, x, out=out))
     for _ in range(3):
         graphed(x, out)
-    with capture.capturing() as captured, fastlaunch._core.on_stream(captured.stream):
+    with capture.capturing() as captured, fastlaunch._launch.on_stream(captured.stream):
         graphed(x, out)
     assert captured.node_count() == 1 and fastlaunch.stats(graphed).left == {"the stream is already capturing": 1}
 

@@ -1,6 +1,7 @@
 """install(), uninstall() and status(), and when fastlaunch steps aside."""
 
 import importlib.util
+import sysconfig
 
 import pytest
 import triton
@@ -153,3 +154,32 @@ def test_stats_name_a_kernel_through_its_wrappers(fast):
     assert fastlaunch.stats(kernel) == fastlaunch.stats("kernels.add") == fastlaunch.stats()["kernels.add"]
     with pytest.raises(TypeError, match="expected a kernel"):
         fastlaunch.stats(5)
+
+
+@pytest.mark.parametrize("cause", ["no GIL", "other layout"])
+def test_an_interpreter_that_the_core_cannot_run_in(python, cause):
+    """On a free-threaded build the GIL is really off."""
+    free_threaded = cause == "no GIL" and sysconfig.get_config_var("Py_GIL_DISABLED")
+    pretend = {
+        "no GIL": "" if free_threaded else "sys._is_gil_enabled = lambda: False",
+        "other layout": "fastlaunch._launch.probe_private_interfaces = lambda *_: (None, 0, None, 0)",
+    }
+    source = f"""
+import pytest, binaries
+from concurrent.futures import ThreadPoolExecutor
+{pretend[cause]}
+fastlaunch.install()
+assert {"GIL is disabled" if cause == "no GIL" else "not laid out"!r} in fastlaunch.status().reason
+kernel = triton.jit(add)
+def launch(n):
+    kernel[(1,)](X, Y, OUT, n)
+launch(5)
+with ThreadPoolExecutor(4) as pool:
+    list(pool.map(fastlaunch.graph(launch), [5] * 400))
+assert len(driver.take()) == 401 and not any(counts.fast for counts in fastlaunch.stats().values())
+with pytest.raises(RuntimeError, match="cannot run here"):
+    fastlaunch.prepare(kernel, X, Y, OUT, 5)
+with pytest.raises(RuntimeError, match="cannot run here"):
+    fastlaunch.load(binaries.saxpy_cubin(), "saxpy", binaries.SIGNATURE, 128)
+"""
+    python(START + source, **({"PYTHON_GIL": "0"} if free_threaded else {}))

@@ -11,9 +11,9 @@ import triton.language as tl
 from triton import knobs
 
 import fastlaunch
-from fastlaunch.glue import versions
 from fastlaunch.testing import Buffer
 
+import features
 from kernels import OUT, X, Y, add, anything, copy_tile, copy_with_device_descriptor, descriptor, made_from, tuned
 from oracle import total
 
@@ -90,7 +90,7 @@ def test_dropped_kernels_are_freed(fast, long):
     triton.jit(add)  # Triton keeps the last kernel of each name
     gc.collect()
     assert not any(reference() for reference in references)
-    assert len(fast.modules) - modules == (0 if versions.UNLOADS_MODULES else count)
+    assert len(fast.modules) - modules == (0 if features.UNLOADS_MODULES else count)
 
 
 def test_no_argument_outlives_its_launch(fast, monkeypatch):

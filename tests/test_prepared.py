@@ -10,9 +10,9 @@ from triton import Config, knobs
 from triton.experimental import gluon
 
 import fastlaunch
-from fastlaunch.glue import versions
 from fastlaunch.testing import Buffer
 
+import features
 from kernels import OUT, X, Y, add, anything, copy_tile, copy_with_device_descriptor, descriptor, made_from, tuned
 from oracle import total
 
@@ -59,7 +59,7 @@ def test_spellings(driver, installed):
     assert len(driver.launches) == 7 and len(set(driver.launches)) == 1
 
 
-@pytest.mark.skipif(not versions.HAS_STAR_PARAMETERS, reason="needs Triton 3.8")
+@pytest.mark.skipif(not features.HAS_STAR_PARAMETERS, reason="needs Triton 3.8")
 def test_a_star_parameter(driver):
     kernel = made_from("first, *rest")
     handle = fastlaunch.prepare(kernel, X, 5)
@@ -69,7 +69,7 @@ def test_a_star_parameter(driver):
         assert len(set(driver.take())) == 1
 
 
-@pytest.mark.skipif(not versions.HAS_STAR_PARAMETERS, reason="needs Triton 3.8")
+@pytest.mark.skipif(not features.HAS_STAR_PARAMETERS, reason="needs Triton 3.8")
 @pytest.mark.parametrize(
     ("parameters", "example", "ours", "theirs"),
     [

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from triton import knobs
 
 import fastlaunch
-from fastlaunch.glue import versions
 from fastlaunch.testing import Buffer
+from fastlaunch.triton_backend import versions
 
 from kernels import X, made_from
 from oracle import total

@@ -15,8 +15,9 @@ from triton.compiler.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
 import fastlaunch
-from fastlaunch.glue import versions
+from fastlaunch.triton_backend import versions
 
+import features
 from kernels import OUT, X, Y, add, anything, descriptor, made_from
 from oracle import error_of, same_as_triton, total
 
@@ -52,7 +53,7 @@ def test_a_kernel_that_triton_forgets_is_compiled_again(driver, forget):
         launch(kernel, 2)
         return unloaded, driver.calls["cuModuleLoadData"]
 
-    assert same_as_triton(driver, scenario, fast=2)[0] == (versions.UNLOADS_MODULES, 2)
+    assert same_as_triton(driver, scenario, fast=2)[0] == (features.UNLOADS_MODULES, 2)
 
 
 def test_a_kernel_swapped_into_tritons_cache_is_the_one_launched(driver):

@@ -157,6 +157,18 @@ def test_each_heuristic_has_its_own_dict(driver):
     same_as_triton(driver, scenario)
 
 
+@pytest.mark.parametrize("second", [lambda a: a["A"] + a["n"], lambda a: a.get("A") + len(a)])
+def test_heuristics_see_earlier_results_and_follow_new_code(driver, second):
+    def scenario():
+        rules = {"A": lambda a: a["n"] % 2, "B": second, "C": lambda a: a["B"] + a["A"]}
+        kernel = triton.heuristics(rules)(made_from("x, n, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr"))
+        constants = [kernel[(1,)](X, n, A=9).src.constants for n in (4, 5, 4)]
+        rules["A"].__code__ = (lambda a: a.pop("n") + len(a)).__code__
+        return constants + [kernel[(1,)](X, 4, A=9).src.constants for _ in range(2)]
+
+    same_as_triton(driver, scenario)
+
+
 def test_a_heuristic_may_give_the_grid_or_an_option(driver):
     rules = {"grid": lambda a: (a["n"],), "num_warps": lambda a: 2}
     assert same_launches(driver, lambda: triton.heuristics(rules)(triton.jit(add)), (X, Y, OUT, 5))[0].grid[0] == 5

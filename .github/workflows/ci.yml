@@ -19,6 +19,8 @@ jobs:
             3.10
             3.12
             3.13
+            3.14t
+            3.14
             3.11
       - name: Make room for two builds of torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet

@@ -4,12 +4,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import fastlaunch.glue.core  # noqa: F401  (tells the reader about Triton's types)
-from fastlaunch import _core
-from fastlaunch._core import Pointer
+from fastlaunch import _launch
+from fastlaunch._launch import Pointer
 from fastlaunch.arrays import protocols
-
-_core.configure_arrays(protocols.read)
+from fastlaunch.triton_backend.configure import configure_core
 
 
 def pointer(array: Any, dtype: Any = None, *, shape: Sequence[int] | None = None) -> Pointer:
@@ -18,6 +16,7 @@ def pointer(array: Any, dtype: Any = None, *, shape: Sequence[int] | None = None
     `pointer(array)` takes an array of any library and keeps it alive. `pointer(address, dtype)` takes an int or a
     `CUdeviceptr`; give it a `shape` too if it is to make a descriptor, be a workspace or be restored after tuning.
     """
+    configure_core()
     if isinstance(array, int) or protocols.is_device_pointer(array):
         if dtype is None:
             raise TypeError("pointer(address, dtype) needs the element type, such as 'fp32'")
@@ -26,9 +25,9 @@ def pointer(array: Any, dtype: Any = None, *, shape: Sequence[int] | None = None
         return Pointer.of(int(array), dtype, extent)
     if dtype is not None or shape is not None:
         raise TypeError("an array has its own dtype and shape: give them only with an address")
-    found = _core.as_argument(array)
+    found = _launch.as_argument(array)
     if isinstance(found, Pointer):
         return found
     if not hasattr(array, "data_ptr"):
         raise TypeError(f"expected an array with DLPack or __cuda_array_interface__, got {type(array).__name__}")
-    return Pointer.of(None, array.dtype, array, home=_core.get_stream)
+    return Pointer.of(None, array.dtype, array, producer_stream=_launch.get_stream)

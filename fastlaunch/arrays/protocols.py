@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fastlaunch import _core
-from fastlaunch._core import Pointer
+from fastlaunch import _launch
+from fastlaunch._launch import Pointer
 
 _LEGACY_STREAM = 1  # in both protocols and in the driver
 _DLPACK_ON_GPU = (2, 13)  # device and managed memory
@@ -26,10 +26,10 @@ class Description:
     shape: tuple[int, ...]
     steps: tuple[int, ...] | None = None
     """Strides in elements, or None if contiguous."""
-    home: int | Callable[[], int] | None = None
+    producer_stream: int | Callable[[], int] | None = None
     keep: Any = None
     """Owns the memory, beside the array itself."""
-    hidden_stream: bool = False
+    host_must_wait: bool = False
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -42,14 +42,14 @@ def _default_stream() -> int:
     return _LEGACY_STREAM
 
 
-def _from_interface(interface: Mapping[str, Any], dtype: Any, home: Any) -> Description:
+def _from_interface(interface: Mapping[str, Any], dtype: Any, producer_stream: Any) -> Description:
     if interface.get("mask") is not None:
         raise TypeError("masked arrays are not supported")
     layout, strides = np.dtype(interface["typestr"]), interface.get("strides")
     steps = None if strides is None else tuple(stride // layout.itemsize for stride in strides)
     # The typestr cannot name bfloat16 or an 8-bit float, and says only how many bytes they have.
     dtype = layout if layout.kind != "V" else dtype
-    return Description(interface["data"][0] or 0, dtype, tuple(interface["shape"]), steps, home)
+    return Description(interface["data"][0] or 0, dtype, tuple(interface["shape"]), steps, producer_stream)
 
 
 def _from_cuda_interface(array: Any) -> Description:
@@ -72,11 +72,11 @@ def _from_dlpack(array: Any) -> Description:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:  # a producer from before DLPack 1.0
         capsule = array.__dlpack__(stream=stream)
-    address, (code, bits, lanes), shape, strides = _core.open_dlpack(capsule)
+    address, (code, bits, lanes), shape, strides = _launch.open_dlpack(capsule)
     name = f"{_DLPACK_FAMILIES[code]}{bits}" if code in _DLPACK_FAMILIES else _DLPACK_TYPES.get(code)
     if name is None or lanes != 1:
         raise TypeError(f"Triton has no element type for DLPack's code {code} with {lanes} lanes of {bits} bits")
-    return Description(address, name, shape, strides, stream, capsule, hidden_stream=stream is not None)
+    return Description(address, name, shape, strides, stream, capsule, host_must_wait=stream is not None)
 
 
 def _from_tensor(tensor: Any) -> Description:
@@ -122,4 +122,6 @@ def read(array: Any) -> Pointer | None:
     found = describe(array)
     if found is None:
         return None
-    return Pointer.of(found.address, found.dtype, array, found.home, keep=found.keep, hidden_stream=found.hidden_stream)
+    return Pointer.of(
+        found.address, found.dtype, array, found.producer_stream, keep=found.keep, host_must_wait=found.host_must_wait
+    )

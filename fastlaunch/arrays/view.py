@@ -6,8 +6,8 @@ from typing import Any
 
 import triton.language as tl
 
-from fastlaunch import _core
-from fastlaunch._core import Pointer
+from fastlaunch import _launch
+from fastlaunch._launch import Pointer
 from fastlaunch.arrays import protocols
 from fastlaunch.gpu import device, memory
 
@@ -80,7 +80,7 @@ class View:
         start, size = self._span()
         device.synchronize()
         if size == self.nbytes:
-            memory.zero(start, size, _core.get_stream())
+            memory.zero(start, size, _launch.get_stream())
         else:  # what lies between the elements is not ours to clear
             self._pointer.owner[...] = 0
         device.synchronize()
@@ -101,5 +101,5 @@ class View:
 
 def _copy(destination: int, source: int, size: int) -> None:
     device.synchronize()
-    memory.copy(destination, source, size, _core.get_stream())
+    memory.copy(destination, source, size, _launch.get_stream())
     device.synchronize()

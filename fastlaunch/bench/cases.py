@@ -71,7 +71,7 @@ def _autotuned() -> Case:
     source = values + _kernel([*arrays, *numbers, "BLOCK: tl.constexpr"], _store(arrays, numbers), _AUTOTUNE)
     arguments = ", ".join(arrays + numbers)
     title = "8 tensors, 12 ints; autotuned; grid lambda"
-    return Case("autotuned", title, source, f"kernel[{_GRID}]({arguments})", 1.7)
+    return Case("autotuned", title, source, f"kernel[{_GRID}]({arguments})", 1.50)
 
 
 def _heuristic(name: str, title: str, tensors: int, ints: int, nones: int, count: int, target: float | None) -> Case:
@@ -96,11 +96,11 @@ a, b, c = describe(x), describe(y), describe(out)
 
 ROWS = [
     _plain(3, 1, 1.13),
-    _plain(8, 12, 1.30),
-    _plain(16, 32, 1.60),
+    _plain(8, 12, 1.20),
+    _plain(16, 32, 1.50),
     _autotuned(),
-    _heuristic("heuristics", "6 tensors, 4 ints as keywords; 3 heuristics over autotune", 6, 4, 0, 3, 1.7),
-    Case("tma", "3 host TMA descriptors", _DESCRIPTORS, "kernel[(1,)](a, b, c, ROW=0)", 1.4, needs_hopper=True),
+    _heuristic("heuristics", "6 tensors, 4 ints as keywords; 3 heuristics over autotune", 6, 4, 0, 3, 1.65),
+    Case("tma", "3 host TMA descriptors", _DESCRIPTORS, "kernel[(1,)](a, b, c, ROW=0)", 1.35, needs_hopper=True),
 ]
 
 

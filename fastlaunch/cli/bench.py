@@ -11,8 +11,8 @@ from typing import NoReturn
 import fastlaunch
 from fastlaunch import testing
 from fastlaunch.bench import cases, report
-from fastlaunch.bench.race import CaseRace, why_skipped
-from fastlaunch.bench.stage import Stage
+from fastlaunch.bench.comparison import CaseComparison, why_skipped
+from fastlaunch.bench.env import BenchEnv
 
 
 def _check_plot(path: Path, fail: Callable[[str], NoReturn]) -> None:
@@ -27,7 +27,7 @@ def _check_plot(path: Path, fail: Callable[[str], NoReturn]) -> None:
 def main(options: argparse.Namespace, fail: Callable[[str], NoReturn]) -> int:
     if options.plot:
         _check_plot(Path(options.plot), fail)
-    stage = Stage(recording=not testing.has_gpu())
+    env = BenchEnv(recording=not testing.has_gpu())
     fastlaunch.install()
     if not fastlaunch.status():
         fail(f"fastlaunch is {fastlaunch.status()}")
@@ -35,16 +35,16 @@ def main(options: argparse.Namespace, fail: Callable[[str], NoReturn]) -> int:
     rows, notes = [], []
     for number, case in enumerate(chosen, 1):
         print(f"[{number}/{len(chosen)}] {case.title}", file=sys.stderr, flush=True)
-        if reason := why_skipped(case, stage):
+        if reason := why_skipped(case, env):
             notes.append(f"{case.title}: {reason}")
             continue
-        race = CaseRace(case, stage)
+        comparison = CaseComparison(case, env)
         for _ in range(options.bursts):
-            race.lap()
-        rows.append({"name": case.name, "title": case.title, "microseconds": race.medians()})
-        notes += [note for note in race.notes if note not in notes]
+            comparison.run_round()
+        rows.append({"name": case.name, "title": case.title, "microseconds": comparison.medians()})
+        notes += [note for note in comparison.notes if note not in notes]
 
-    machine = stage.describe()
+    machine = env.describe()
     if options.json:
         print(json.dumps({"machine": machine, "bursts": options.bursts, "cases": rows, "notes": notes}, indent=2))
     else:

@@ -7,9 +7,9 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from fastlaunch import _core
+from fastlaunch import _launch
 
-_ABI = 12000  # the CUDA version whose function signatures `_cuda.pyx` declares
+_ABI = 12000  # the CUDA version whose function signatures `_native/driver/cuda.pxi` declares
 _started_by: int | None = None  # the process
 
 
@@ -71,7 +71,7 @@ def start() -> None:
             call("cuInit", 0)
         except (RuntimeError, OSError) as failure:
             raise RuntimeError(f"no working CUDA driver: {failure}") from None
-        _core.connect(_required, error, activate)
+        _launch.connect(_required, error, activate)
         _started_by = os.getpid()
 
 

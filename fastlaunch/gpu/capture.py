@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fastlaunch._core import Packed
+from fastlaunch._launch import Packed, launch_packed
 from fastlaunch.gpu import device
 from fastlaunch.gpu.api import call, cuda, is_forked
 
@@ -54,7 +54,7 @@ class Executable:
         self.nodes = []
         with capturing() as self._source:  # a node can be changed only while its source graph exists
             for launch in launches:
-                launch.launch(self._source.stream)
+                launch_packed(launch, self._source.stream)
                 self.nodes.append(self._source.last_node())
         if self._source.graph is None:
             raise RuntimeError("the stream capture was broken off")

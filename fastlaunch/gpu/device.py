@@ -2,7 +2,7 @@
 
 import ctypes
 
-from fastlaunch import _core
+from fastlaunch import _launch
 from fastlaunch.gpu.api import call, cuda, ensure_context, error, raw
 
 _PROPERTIES = {
@@ -23,7 +23,7 @@ def count() -> int:
 
 def current() -> int:
     """The calling thread's device, after making sure that the thread has a context."""
-    device = _core.get_device()
+    device = _launch.get_device()
     ensure_context(device)
     return device
 

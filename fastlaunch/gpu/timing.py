@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastlaunch import _core
+from fastlaunch import _launch
 from fastlaunch.gpu import device, memory
 from fastlaunch.gpu.api import call
 
@@ -14,7 +14,7 @@ _MOST_REPEATS = 500
 
 
 def _time(function: Callable[[], object], repeats: int, flush: memory.Allocation) -> list[float]:
-    stream = _core.get_stream()
+    stream = _launch.get_stream()
     with contextlib.ExitStack() as cleanup:
 
         def mark() -> Any:

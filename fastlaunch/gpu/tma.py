@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fastlaunch._core import Template
+from fastlaunch._launch import DescriptorLayout
 from fastlaunch.gpu import api
 
 # The device numbers three float types differently from the driver.
@@ -23,10 +23,10 @@ def rank_of(declared: str) -> int:
     return declared.partition("[")[2].partition("]")[0].count(",") + 1
 
 
-def template(declared: str, metadata: Mapping[str, Any] | None, **conventions: Any) -> Template:
+def template(declared: str, metadata: Mapping[str, Any] | None, **conventions: Any) -> DescriptorLayout:
     if metadata is None:
-        return Template(rank_of(declared), **conventions)
-    return Template(
+        return DescriptorLayout(rank_of(declared), **conventions)
+    return DescriptorLayout(
         rank_of(declared),
         box=metadata["block_size"],
         element_type=_DRIVER_ELEMENT_TYPE.get(metadata["elem_type"], metadata["elem_type"]),

@@ -5,10 +5,10 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn, overload
 
-import fastlaunch.glue.core  # noqa: F401  (tells the reader about Triton's types)
-from fastlaunch import counting
-from fastlaunch._core import Replayer
+from fastlaunch import counting, python_private
+from fastlaunch._launch import Replayer
 from fastlaunch.gpu import api
+from fastlaunch.triton_backend.configure import configure_core
 
 
 class NotReplayable(RuntimeError):
@@ -32,6 +32,9 @@ class Graph(Replayer):
         values = (int, float, bool, str, bytes, complex, range, torch.dtype, torch.device, torch.memory_format)
         modes = torch.is_grad_enabled, torch._C._is_any_autocast_enabled
         super().__init__(function, counting.counters_for(self), strict, max_recordings, *modes, values)
+        self.blocked = python_private.why_unsupported() is not None
+        if not self.blocked:
+            configure_core()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graph, self._settings
@@ -48,6 +51,8 @@ class Graph(Replayer):
         return vars(instance).setdefault(self._attribute, bound)
 
     def _start(self) -> str | None:
+        if self.blocked:
+            return python_private.why_unsupported()
         try:
             api.start()
         except RuntimeError as failure:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from fastlaunch import _core, dropin
-from fastlaunch._core import Recording
+from fastlaunch import _launch, dropin
+from fastlaunch._launch import Recording
 from fastlaunch.gpu import capture
 from fastlaunch.graphs.regions import Outside, Temporary, lay_out
 from fastlaunch.graphs.results import Result, map_leaves
@@ -53,16 +53,16 @@ def _trace(
     args, kwargs = map_leaves((args, kwargs), lambda leaf: by_id.get(id(leaf), leaf))
     before = _outline((args, kwargs))
 
-    def take_launch(packed: _core.Packed) -> None:
+    def take_launch(packed: _launch.Packed) -> None:
         with torch._C.DisableTorchFunction():
             tracer.take_launch(packed)
 
-    previous = _core.intercept(take_launch)
+    previous = _launch.intercept(take_launch)
     try:
-        with _core.on_stream(stream), HostReads(tracer), Operators(tracer):
+        with _launch.on_stream(stream), HostReads(tracer), Operators(tracer):
             returned = function(*args, **kwargs)
     finally:
-        _core.intercept(previous)
+        _launch.intercept(previous)
     if _outline((args, kwargs)) != before:
         tracer.refuse("it changes a list, a dict or a descriptor that it is given")
     if any(not alias.is_leaf for alias in by_id.values()):

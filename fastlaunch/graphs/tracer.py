@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import TensorWrapper
 
-from fastlaunch import _core, torch_abi
-from fastlaunch._core import Packed, Pointer
+from fastlaunch import _launch, torch_private
+from fastlaunch._launch import Packed, Pointer
 from fastlaunch.graphs import kernels
 from fastlaunch.graphs.regions import Argument, Region, Regions, Temporary
 
@@ -36,9 +36,9 @@ class Tracer:
         self.uses: list[tuple[int, int, Region, int, bool]] = []
         """(launch, parameter, region, offset in it, is a tensor map)"""
         self.refusal: str | None = None
-        self._capture_stream, self._caller_stream = capture_stream, _core.get_stream()
+        self._capture_stream, self._caller_stream = capture_stream, _launch.get_stream()
         # Without CUDA in torch, only the recording driver can launch, and it takes CPU tensors for device memory.
-        self.device = torch.device("cuda", _core.get_device()) if torch_abi.with_cuda() else torch.device("cpu")
+        self.device = torch.device("cuda", _launch.get_device()) if torch_private.with_cuda() else torch.device("cpu")
 
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = self.refusal or reason
@@ -70,7 +70,11 @@ class Tracer:
             return self._tensor_behind(array.base)
         if isinstance(array, Pointer) and isinstance(array.owner, torch.Tensor):
             return array.owner
-        if isinstance(array, Pointer) and array.home is None and not hasattr(array.owner, "__array_interface__"):
+        if (
+            isinstance(array, Pointer)
+            and array.producer_stream is None
+            and not hasattr(array.owner, "__array_interface__")
+        ):
             return None
         if not isinstance(array, torch.Tensor):
             self.refuse("it launches on an array that is not a torch tensor")
@@ -95,7 +99,7 @@ class Tracer:
         self.refuse(f"it does other work with torch ({operator})")
 
     def _allocate(self, make: Callable[[], Any]) -> Any:
-        with _core.on_stream(self._caller_stream):  # torch would keep the memory for the capture's stream
+        with _launch.on_stream(self._caller_stream):  # torch would keep the memory for the capture's stream
             tensor = make()
         if tensor.device != self.device or tensor.layout != torch.strided:
             self.refuse("it reads a tensor on the host, or makes one there or on another device")
@@ -171,7 +175,7 @@ class HostReads(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         name = getattr(function.__self__, "__name__", "") if name == "__get__" else name
-        if name in _REVEALING and not _core.is_reading() and not _called_by_launcher():
+        if name in _REVEALING and not _launch.is_reading() and not _called_by_launcher():
             self._tracer.refuse(
                 "it calls data_ptr()" if name == "data_ptr" else f"it reads a tensor on the host ({name})"
             )

@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from fastlaunch import _core, errors
-from fastlaunch._core import Handle, HandlePlan, Pointer
+from fastlaunch import _launch, errors
+from fastlaunch._launch import Handle, HandlePlan, Pointer
 from fastlaunch.arrays import protocols
-from fastlaunch.glue.dispatcher import Source, sources_for
 from fastlaunch.gpu import binary, device
+from fastlaunch.triton_backend.dispatcher import Source, sources_for
 
 Grid = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
 _Self = TypeVar("_Self", bound="Kernel")
@@ -51,6 +51,10 @@ class Kernel(Handle):
     """Made by `prepare` or `load`. Launch it as `kernel[grid](*arguments, stream=None, workspace=None)`."""
 
     _parameters: Mapping[str, inspect.Parameter]  # those that a launch is given
+
+    def bind(self, grid: Grid, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
+        """Pack a launch once. The result takes no arguments, and makes that launch each time it is called."""
+        return _launch.bind_launch(self, grid, args, kwargs)
 
     def close(self) -> None:
         """Release the binaries. Launching afterwards raises RuntimeError."""
@@ -121,7 +125,7 @@ class Kernel(Handle):
         found = self._binary()
         return found.scratch * math.prod((grid(found.known_arguments) if callable(grid) else grid)[:3])
 
-    # Called by the Cython half
+    # What Handle asks of a subclass
 
     def _takes(self, keyword: str) -> bool:
         """A kernel's own parameter named `stream` or `workspace` comes first."""
@@ -137,13 +141,11 @@ class Kernel(Handle):
 
     def _workspace(self, array: Any) -> Callable[[int, int, str], Any]:
         try:
-            return functools.partial(_checked_workspace, _core.as_argument(array))
+            return functools.partial(_checked_workspace, _launch.as_argument(array))
         except Exception as error:
             raise errors.blame(error, self.name, "workspace") from None
 
-    @staticmethod
-    def _movable(array: Any) -> Any:
-        """What to ask for the array's address, or None if it cannot change."""
+    def _movable(self, array: Any) -> Any:
         if not isinstance(array, Pointer):
             return array
         return None if isinstance(array.owner, protocols.Description) else array.owner

@@ -7,11 +7,12 @@ from typing import Any
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime.autotuner import Autotuner
 
-from fastlaunch import _core, errors
-from fastlaunch.glue import driver, versions
-from fastlaunch.glue.dispatcher import Source
+from fastlaunch import _launch, errors
 from fastlaunch.prepared import layers
 from fastlaunch.prepared.base import Binary, Grid, Kernel
+from fastlaunch.triton_backend import driver, versions
+from fastlaunch.triton_backend.configure import configure_core
+from fastlaunch.triton_backend.dispatcher import Source
 
 
 class PreparedKernel(Kernel):
@@ -40,7 +41,7 @@ class PreparedKernel(Kernel):
         self._parameters = {name: declared[name] for name in runtime}
         self._fixed = {name: value for name, value in given.items() if name not in runtime}
         if not wrappers:  # a heuristic can replace a fixed value
-            self._innermost.unchanging = {name for name, value in self._fixed.items() if _core.is_frozen(value)}
+            self._innermost.unchanging = {name for name, value in self._fixed.items() if _launch.is_frozen(value)}
         self._scalars = {name: value for name, value in given.items() if isinstance(value, int | float)}
 
         examples = list(map(self._example, args, [*self._positional, *[f"*{self._star}"] * len(args)]))
@@ -59,7 +60,7 @@ class PreparedKernel(Kernel):
 
     def _example(self, value: Any, name: str) -> Any:
         try:
-            return _core.as_argument(value)
+            return _launch.as_argument(value)
         except Exception as error:
             raise errors.blame(error, self.name, name) from None
 
@@ -108,4 +109,5 @@ def prepare(kernel: Any, /, *example_args: Any, grid: Grid | None = None, **cons
     """
     if reason := versions.why_unsupported():
         raise RuntimeError(reason)
+    configure_core()
     return PreparedKernel(kernel, example_args, constexprs_and_options, grid)

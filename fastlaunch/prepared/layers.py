@@ -12,10 +12,10 @@ from triton.compiler.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 
-from fastlaunch._core import Placed
-from fastlaunch.glue import driver
-from fastlaunch.glue.dispatcher import KernelDispatcher
+from fastlaunch._launch import LaunchOverrides
 from fastlaunch.gpu import binary, device, memory
+from fastlaunch.triton_backend import driver
+from fastlaunch.triton_backend.dispatcher import KernelDispatcher
 
 
 class NeedsGrid(Exception):
@@ -67,13 +67,13 @@ def _tune_apart(tuner: Any) -> None:
     bench, pre_hook = tuner._bench, tuner.pre_hook
 
     def bench_apart(*args: Any, grid: Any, warmup: bool, **meta: Any) -> Any:
-        grid = grid.grid if isinstance(grid, Placed) else grid
+        grid = grid.grid if isinstance(grid, LaunchOverrides) else grid
         if grid is None:
             raise NeedsGrid
         scratch = functools.cache(lambda size, *_: memory.Allocation(size))
         device.synchronize()
         try:
-            return bench(*args, grid=Placed(grid, scratch), warmup=False, **meta)
+            return bench(*args, grid=LaunchOverrides(grid, scratch), warmup=False, **meta)
         finally:
             device.synchronize()
 

@@ -12,10 +12,11 @@ from typing import Any
 from triton.runtime import _allocation
 
 from fastlaunch import counting, cubin
-from fastlaunch._core import Layout, Scratch, Target
-from fastlaunch.glue.dispatcher import Source
+from fastlaunch._launch import LaunchSpec, ParamLayout, Scratch
 from fastlaunch.gpu import api, binary, device
 from fastlaunch.prepared.base import Binary, Kernel
+from fastlaunch.triton_backend.configure import configure_core
+from fastlaunch.triton_backend.dispatcher import Source
 
 _TRITON_SCRATCH_POINTERS = 2
 _SCRATCH_ALIGNMENT = 128
@@ -59,7 +60,7 @@ class LoadedKernel(Kernel):
         api.start()
         self._loaded()
 
-    def _load(self, index: int) -> tuple[Target, Module]:
+    def _load(self, index: int) -> tuple[LaunchSpec, Module]:
         options, limit = self._options, device.attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         if not 0 <= self._shared <= limit:
             raise ValueError(f"{self.name}: shared_memory must be 0 to {limit} bytes, not {self._shared}")
@@ -72,14 +73,14 @@ class LoadedKernel(Kernel):
         attributes = binary.launch_attributes(
             function, self._shared, options["cluster"], options["cooperative"], options["launch_pdl"]
         )
-        layout = Layout(self.name, self._signature, hidden, typed=True)
+        layout = ParamLayout(self.name, self._signature, hidden, typed=True)
         scratch = Scratch(options["scratch"], _SCRATCH_ALIGNMENT, _allocation._allocator)
         shape = options["block"], self._shared, attributes
-        return Target(layout, function, index, *shape, hidden=hidden, scratch=scratch), module
+        return LaunchSpec(layout, function, index, *shape, hidden=hidden, scratch=scratch), module
 
     def _check_signature(self, function: int) -> int:
         """Returns how many pointers the binary takes after its arguments."""
-        given = Layout(self.name, self._signature, typed=True).sizes
+        given = ParamLayout(self.name, self._signature, typed=True).sizes
         real = binary.parameter_sizes(function, cubin.function_info(self._image, self.name))
         if real is None:
             raise RuntimeError(f"{self.name}: checking a signature needs a driver for CUDA 12.4 or later")
@@ -97,6 +98,9 @@ class LoadedKernel(Kernel):
 
     def _inner_call(self, sources: dict[str, Any], positional: int) -> tuple[list[Source], dict[str, Source]]:
         return list(sources.values()), {}
+
+    def _grid_arguments(self, values: tuple[Any, ...]) -> dict[str, Any]:
+        return dict(zip(self._parameters, values, strict=True))
 
     def _binary(self) -> Binary:
         is_binary = cubin.is_binary(self._image)
@@ -130,6 +134,7 @@ def load(
     `signature` gives each parameter's type as Triton names it ("i32", "fp32", "*fp16", "*void"), and is checked
     against the binary. Grids count blocks. `scratch` is the global scratch per block of a Triton binary, in bytes.
     """
+    configure_core()
     named = dict(signature) if isinstance(signature, Mapping) else {f"arg{i}": t for i, t in enumerate(signature)}
     if isinstance(signature, str) or not all(isinstance(declared, str) for declared in named.values()):
         raise TypeError(f"{name}: the signature must be a list of types, such as ['*fp32', 'i32']")

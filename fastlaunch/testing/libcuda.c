@@ -1,4 +1,4 @@
-/* A libcuda.so.1 that runs nothing. Every call is answered by a Python handler (answers.py), except that in quiet
+/* A libcuda.so.1 that runs nothing. Every call is answered by a Python handler (fake_cuda_api.py), except that in quiet
  * mode the calls of a warm launch are answered here, so that timings show only the launcher's own cost.
  *
  * Each function forwarded takes only integers and pointers, which the ABI passes alike whatever their types. */
@@ -27,10 +27,8 @@ void recording_set_stream(int device, word stream) { streams[device] = stream; }
 /* These stand in for torch's getters. */
 static __thread int default_device;
 void recording_set_default_device(int device) { default_device = device; }
-int recording_get_device(signed char *device) {
-    *device = context ? (int)context - FIRST_CONTEXT : default_device;
-    return SUCCESS;
-}
+int recording_current_device(void) { return context ? (int)context - FIRST_CONTEXT : default_device; }
+word recording_current_stream(int device) { return streams[device]; }
 int recording_get_stream(int device, word *stream) {
     *stream = streams[device];
     return SUCCESS;

@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fastlaunch import _core
+from fastlaunch import _launch
+from fastlaunch.testing.images import Image
 
 FIRST_CONTEXT = 0xC000  # as in libcuda.c: a device's context is this plus its index
 
@@ -51,7 +52,7 @@ class RecordingDriver:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library
-        self.modules: dict[int, tuple[int, bytes]] = {}
+        self.modules: dict[int, tuple[int, Image]] = {}
         """The loaded ones: device and image, by handle."""
         self.functions: dict[int, Function] = {}
         self.handles = itertools.count(0x7000_0000_0000, 0x1_0000_0000)
@@ -71,7 +72,7 @@ class RecordingDriver:
         self.version = 13000
         self.failures: dict[str, tuple[int, int]] = {}
         self.host_memory: dict[range, int | None] = {}
-        _core.take_cpu_tensors_for_device_memory(True)
+        _launch.take_cpu_tensors_for_device_memory(True)
         self.set_device(0)
         for device in range(self.device_count):
             self.set_stream(0, device)
@@ -79,9 +80,7 @@ class RecordingDriver:
     @property
     def device(self) -> int:
         """The calling thread's."""
-        index = ctypes.c_byte()
-        self.library.recording_get_device(ctypes.byref(index))
-        return index.value
+        return int(self.library.recording_current_device())
 
     def set_device(self, device: int, context: bool = True) -> None:
         """Like `torch.cuda.set_device`. Without `context`, the thread is as if it had made no CUDA call yet."""
@@ -118,7 +117,7 @@ class RecordingDriver:
         self._mark(range(address, address + size), address if device_address is None else device_address)
 
     def _mark(self, addresses: range, seen_at: int | None) -> None:
-        _core.take_cpu_tensors_for_device_memory(False)  # from now on, the driver is asked about each
+        _launch.take_cpu_tensors_for_device_memory(False)  # from now on, the driver is asked about each
         self.host_memory[addresses] = seen_at
 
     def fail(self, function: str, status: int = 999, after: int = 0) -> None:

@@ -11,9 +11,10 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from fastlaunch import _core
+from fastlaunch import _launch
 from fastlaunch.testing.machine import RecordingDriver
 
 _Handler = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
@@ -49,12 +50,16 @@ def _load() -> tuple[ctypes.CDLL, str]:
     raise RuntimeError("the real CUDA driver is already loaded: start the recording driver before anything uses CUDA")
 
 
+def _tie(function: Callable[[], object], quantiles: Sequence[float] | None = None, **_: object) -> Any:
+    """A benchmarker for kernels that take no time. All configs tie, so an autotuner picks the first."""
+    function()
+    return 1.0 if quantiles is None else [1.0] * len(quantiles)
+
+
 def _adapt_stock_triton(driver: RecordingDriver, path: str) -> None:
     """torch.cuda does not start on this driver, so Triton's is given other getters and another benchmarker."""
     import triton
     from triton.backends.nvidia import driver as nvidia
-
-    from fastlaunch.gpu import timing
 
     folder, creator = tempfile.mkdtemp(prefix="fastlaunch-"), os.getpid()
     atexit.register(lambda: shutil.rmtree(folder) if os.getpid() == creator else None)
@@ -62,15 +67,21 @@ def _adapt_stock_triton(driver: RecordingDriver, path: str) -> None:
     # For Triton's C modules to link to. Assigning the knob would export it to child processes.
     vars(triton.knobs.nvidia)["libcuda_path"] = folder
 
+    library = driver.library
+    library.recording_current_stream.restype = ctypes.c_uint64
+
     def start_stock(self: Any) -> None:
         self.utils, self.launcher_cls = nvidia.CudaUtils(), nvidia.CudaLauncher
-        self.get_current_device, self.get_current_stream = _core.get_device, _core.get_stream
+        self.get_current_device, self.get_current_stream = (
+            library.recording_current_device,
+            library.recording_current_stream,
+        )
         self.set_current_device = driver.set_device
         self.get_device_capability = lambda device=None: driver.capability
 
     nvidia.CudaDriver.__init__ = start_stock
     nvidia.CudaDriver.is_active = staticmethod(lambda: True)
-    nvidia.CudaDriver.get_benchmarker = lambda self: timing.do_bench
+    nvidia.CudaDriver.get_benchmarker = lambda self: _tie
 
 
 @functools.cache
@@ -78,11 +89,11 @@ def start() -> RecordingDriver:
     """Use the recording driver for the rest of the process. Call this before anything uses CUDA."""
     library, path = _load()
     from fastlaunch.gpu import api
-    from fastlaunch.testing.answers import Answers
+    from fastlaunch.testing.fake_cuda_api import FakeCudaApi
 
     driver = RecordingDriver(library)
     handler = ctypes.c_void_p.in_dll(library, "recording_handler")
-    callback = _Handler(Answers(driver))
+    callback = _Handler(FakeCudaApi(driver))
     handler.value = ctypes.cast(callback, ctypes.c_void_p).value
 
     @atexit.register
@@ -93,6 +104,6 @@ def start() -> RecordingDriver:
     warnings.filterwarnings("ignore", "CUDA initialization")  # torch finds this driver, and cannot use it
     api.start()
     get_stream = ctypes.cast(library.recording_get_stream, ctypes.c_void_p).value or 0
-    _core.follow(lambda: driver.device, driver.get_stream, driver.on_stream, get_stream)
+    _launch.follow_framework(lambda: driver.device, driver.get_stream, driver.on_stream, get_stream)
     _adapt_stock_triton(driver, path)
     return driver

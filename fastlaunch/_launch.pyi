@@ -1,0 +1,284 @@
+"""What Python sees of the warm path. The Cython sources document each item."""
+
+import enum
+from collections.abc import Callable as Function
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, final
+
+from typing_extensions import disjoint_base
+
+from fastlaunch.triton_backend.configure import Settings
+
+# Setting up
+
+def connect(
+    address_of: Function[[str], int], error: Function[[int, str], Exception], activate_device: Function[[int], None]
+) -> None: ...
+def cuda_layout() -> dict[str, int]: ...
+def follow_framework(
+    device: Function[[], int] | None,
+    stream: Function[[int], int] | None,
+    switch_stream: Function[[int], Any] | None,
+    stream_address: int,
+) -> None: ...
+def attach_torch(offset: int, functions: Sequence[int]) -> None: ...
+def take_cpu_tensors_for_device_memory(flag: bool) -> None: ...
+def configure(settings: Settings) -> None: ...
+def probe_private_interfaces(owner: object, name: str) -> tuple[dict[str, Any] | None, int, Any, int]: ...
+def why_foreign() -> str | None: ...
+def redirect(function: Any, entry: str) -> None: ...
+def restore(function: Any) -> None: ...
+
+# The current device and stream
+
+def get_device() -> int: ...
+def get_stream(device: int | None = None) -> int: ...
+def on_stream(stream: int) -> AbstractContextManager[Any]: ...
+
+# Reading
+
+class Kind(enum.IntEnum):
+    OTHER = 0
+    TENSOR = 1
+    POINTER = 2
+    TUPLE = 3
+    CONSTEXPR = 4
+    FUNCTION = 5
+    DESCRIPTOR = 6
+    GLUON_DESCRIPTOR = 7
+    IM2COL_DESCRIPTOR = 8
+    DTYPE = 9
+    ENUM = 10
+    LAYOUT = 11
+    CUPY = 12
+
+class Mode(enum.IntEnum):
+    TYPE_ONLY = 0
+    FOLD = 1
+    ALIGN = 2
+    SPECIALIZE = 3
+    CONSTANT = 4
+    IGNORE = 5
+
+@final
+class Pointer:
+    @property
+    def owner(self) -> Any: ...
+    @property
+    def producer_stream(self) -> int | Function[[], int] | None: ...
+    @property
+    def dtype(self) -> Any: ...
+    @property
+    def element_name(self) -> str | None: ...
+    @staticmethod
+    def of(
+        address: int | None,
+        dtype: Any,
+        owner: Any = None,
+        producer_stream: int | Function[[], int] | None = None,
+        keep: Any = None,
+        host_must_wait: bool = False,
+    ) -> Pointer: ...
+    def data_ptr(self) -> int: ...
+    def __getattr__(self, name: str, /) -> Any: ...
+
+def is_reading() -> bool: ...
+def is_frozen(value: object) -> bool: ...
+def as_argument(value: Any) -> Any: ...
+def open_dlpack(capsule: Any) -> tuple[int, tuple[int, int, int], tuple[int, ...], tuple[int, ...] | None]: ...
+
+# Packing and launching
+
+@final
+class DescriptorLayout:
+    def __init__(
+        self,
+        rank: int,
+        *,
+        box: Sequence[int] | None = None,
+        element_type: int = 0,
+        element_size: int = 0,
+        swizzle: int = 0,
+        im2col: bool = False,
+        fp4_padded: bool = False,
+        pass_padded_shape: bool = False,
+        has_tf32: bool = False,
+        fix_small: bool = False,
+    ) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    def encode(self, descriptor: Any) -> bytes: ...
+
+@final
+class ParamLayout:
+    def __init__(
+        self, name: str, signature: dict[Any, Any], hidden: int = 0, most: int = 0, typed: bool = False
+    ) -> None: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def sizes(self) -> list[int]: ...
+
+@final
+class Scratch:
+    def __init__(self, size: int, alignment: int, allocators: Any) -> None: ...
+
+@final
+class LaunchSpec:
+    def __init__(
+        self,
+        layout: ParamLayout,
+        function: int,
+        device: int,
+        block: Sequence[int],
+        shared: int,
+        attributes: Sequence[tuple[int, Sequence[int]]],
+        *,
+        ctas: int = 1,
+        hidden: int = 0,
+        scratch: Scratch | None = None,
+        profile_scratch: Scratch | None = None,
+    ) -> None: ...
+
+@final
+class LaunchOverrides:
+    def __init__(self, grid: Any, workspace: Any) -> None: ...
+    @property
+    def grid(self) -> Any: ...
+
+@final
+class Packed:
+    arrays: list[tuple[int, Any, int, bool]]
+    @property
+    def owner(self) -> Any: ...
+    @property
+    def stream(self) -> int: ...
+
+def launch_packed(packed: Packed, stream: int, times: int = 1) -> None: ...
+def parameter_sizes(declared: Any) -> list[int]: ...
+def intercept(on_capture: Function[[Packed], object] | None) -> Function[[Packed], object] | None: ...
+
+# The drop-in
+
+@final
+class Counters:
+    fast: int
+    misses: int
+    @property
+    def left(self) -> dict[str, int]: ...
+    @property
+    def causes(self) -> dict[str, list[str]]: ...
+
+@disjoint_base
+class Callable:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+@disjoint_base
+class Launcher(Callable):
+    counters: Counters
+    name: str
+    stock_launcher: Any
+    # A subclass supplies:
+    def make_spec(self, function: int, packed_metadata: tuple[int, int, int]) -> LaunchSpec: ...
+    def stock(self) -> Any: ...
+
+@disjoint_base
+class Plan:
+    def __init__(self, sources: list[Any]) -> None: ...
+
+@final
+class KernelPlan(Plan):
+    def __init__(self, sources: list[Any], labels: tuple[str, ...], parameters: int, modes: bytes) -> None: ...
+
+@disjoint_base
+class Layer:
+    def __init__(self, kernel: Any) -> None: ...
+    @property
+    def kernel(self) -> Any: ...
+
+@disjoint_base
+class Dispatcher(Layer):
+    def __init__(self, kernel: Any, counters: Counters, prepared: bool = False, refusal: str | None = None) -> None: ...
+    @property
+    def counters(self) -> Counters: ...
+    @property
+    def refusal(self) -> str | None: ...
+    def run(self, *args: Any, **kwargs: Any) -> Any: ...
+    # A subclass supplies:
+    def start_driver(self) -> None: ...
+    def caches(self, device: int) -> tuple[Any, ...]: ...
+    def call_pre_run_hooks(self, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> None: ...
+    def plan(self, binder: Any, positional: int, keywords: tuple[str, ...], has_grid: bool) -> KernelPlan: ...
+    def explain(self, device: int, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> None: ...
+    def compile(
+        self, device: int, args: tuple[Any, ...], keywords: Mapping[str, Any], pipeline: str | None, warmup: bool
+    ) -> tuple[str, Any]: ...
+    def load(self, compiled: Any) -> Any: ...
+    def launch_foreign(self, compiled: Any, grid: Sequence[int], stream: int, values: tuple[Any, ...]) -> None: ...
+
+@final
+class Nargs:
+    def __get__(self, tuner: Any, owner: type | None = None, /) -> Any: ...
+    def __set__(self, tuner: Any, value: Any, /) -> None: ...
+
+# Prepared kernels and graphs
+
+@final
+class HandlePlan(Plan):
+    def __init__(
+        self, positional: list[Any], keywords: dict[str, Any], stream: Any, workspace: Any, labels: tuple[str, ...]
+    ) -> None: ...
+
+@disjoint_base
+class Handle:
+    _latest: Any
+    def __init__(self, name: str, layers: Any, counters: Counters) -> None: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def closed(self) -> bool: ...
+    def __getitem__(self, grid: Any, /) -> Function[..., None]: ...
+    def _release(self) -> None: ...
+    def _loaded(self) -> tuple[LaunchSpec, Any]: ...
+    # A subclass supplies:
+    def _plan(self, positional: int, keywords: tuple[str, ...]) -> HandlePlan: ...
+    def _takes(self, keyword: str) -> bool: ...
+    def _workspace(self, array: Any) -> Function[[int, int, str], Any]: ...
+    def _movable(self, array: Any) -> Any: ...
+    def _load(self, device: int) -> tuple[LaunchSpec, Any]: ...
+    def _grid_arguments(self, values: tuple[Any, ...]) -> dict[str, Any]: ...
+
+def bind_launch(handle: Handle, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function[[], None]: ...
+
+@final
+class Recording:
+    def __init__(
+        self,
+        launches: Sequence[Packed],
+        executable: Any,
+        patches: Sequence[tuple[int, int, int, int, bool]],
+        arguments: int,
+        allocator: Function[..., Any],
+        allocations: Sequence[tuple[Any, ...]],
+        outside: Iterable[Function[[], Any]],
+        grad: bool,
+        result: Any,
+    ) -> None: ...
+
+@disjoint_base
+class Replayer(Callable):
+    blocked: bool
+    def __init__(
+        self,
+        function: Function[..., Any],
+        counters: Counters,
+        strict: bool,
+        most: int,
+        grad_enabled: Function[[], bool],
+        autocast_enabled: Function[[], bool],
+        values: tuple[type, ...],
+    ) -> None: ...
+    @property
+    def recordings(self) -> int: ...
+    def release(self) -> None: ...

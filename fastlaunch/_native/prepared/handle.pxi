@@ -1,0 +1,219 @@
+# The warm half of a prepared kernel: put the fixed arguments back, read foreign arrays, and pick the stream.
+
+@cython.final
+cdef class HandlePlan(Plan):
+    """Its values are the inner call's, then `stream` and `workspace`."""
+
+    cdef tuple inner_names
+    cdef bint unchecked  # the kernel is bare, and these calls have had only plain arguments so far
+    cdef tuple labels  # the parameter of each of the call's values
+
+    def __init__(self, list positional not None, dict keywords not None, stream, workspace, tuple labels not None):
+        Plan.__init__(self, [*positional, *keywords.values(), stream, workspace])
+        self.inner_names, self.labels = tuple(keywords), labels
+
+
+cdef class Handle:
+    """The base of `Kernel`."""
+
+    cdef readonly str name
+    cdef readonly bint closed
+    cdef public object _latest  # the CompiledKernel that was prepared or last launched
+    cdef object layers  # a Triton kernel's wrappers around a Dispatcher; None for a loaded binary
+    cdef dict specs  # a loaded binary's (LaunchSpec, module), by device
+    cdef Counters counters
+    cdef list plans
+    cdef bint is_bare  # `layers` is the Dispatcher itself
+    cdef object last_grid, last_launch  # see `is_same_grid`
+
+    def __init__(self, str name not None, layers, Counters counters not None):
+        self.name, self.layers, self.counters = name, layers, counters
+        self.plans, self.specs, self.is_bare = [], {}, isinstance(layers, Layer)
+
+    def __getitem__(self, grid):
+        if likely(is_same_grid(<PyObject*>self.last_grid, <PyObject*>grid)):
+            return self.last_launch
+        return new_handle_launch(self, grid)
+
+    def _release(self):
+        self.closed = True
+        self.layers = self._latest = self.last_grid = self.last_launch = None
+        self.plans, self.specs = [], {}
+
+    def _loaded(self):
+        """A loaded binary's (LaunchSpec, module) on the current device."""
+        check_open(self)
+        return loaded_on(self, current_device())
+
+    # A subclass supplies these.
+
+    def _plan(self, positional, keywords):
+        """The HandlePlan for calls with that many positional arguments and these keyword names."""
+        raise NotImplementedError
+
+    def _takes(self, keyword):
+        """Whether the keyword `stream` or `workspace` is the handle's, and not a parameter of the kernel."""
+        raise NotImplementedError
+
+    def _workspace(self, array):
+        """The `workspace` callback of a LaunchOverrides."""
+        raise NotImplementedError
+
+    def _movable(self, array):
+        """What to ask for the array's address, or None if it cannot change."""
+        raise NotImplementedError
+
+    def _load(self, device):
+        """Only for a loaded binary: its (LaunchSpec, module) on the device."""
+        raise NotImplementedError
+
+    def _grid_arguments(self, values):
+        """Only for a loaded binary: the dict for a grid callable."""
+        raise NotImplementedError
+
+
+cdef inline object invoke(Handle self, PyObject* grid, Call* call, PyObject* on_capture):
+    check_open(self)
+    cdef PyObject* found = find_plan(<PyObject*>self.plans, call, Py_None)
+    cdef HandlePlan plan = <HandlePlan>found if likely(found != NULL) else plan_handle(self, call)
+    cdef PyObject** bound = <PyObject**>alloca(plan.count * sizeof(PyObject*))
+    cdef Py_ssize_t count = plan.count - 2, keywords = Py_SIZE(<PyObject*>plan.inner_names)
+    # Looking for foreign arrays is a pass over the arguments, which a bare kernel's dispatcher makes anyway.
+    cdef Call inner = Call(bound, count - keywords, tuple_items(<PyObject*>plan.inner_names), keywords, grid, 0, False,
+                           plan.unchecked)
+    bind(plan, call, bound)
+    if likely(inner.unchecked and bound[count] == bound[count + 1] == on_capture == Py_None):
+        compiled = run_layers(self, &inner, NULL)
+    else:
+        compiled = invoke_with_overrides(self, plan, &inner, on_capture)
+    if unlikely(compiled is CHECK_FIRST):
+        inner.grid, inner.unchecked, plan.unchecked = grid, False, False
+        compiled = invoke_with_overrides(self, plan, &inner, on_capture)
+    if unlikely(compiled is not self._latest) and compiled is not None and not self.closed:
+        self._latest = compiled
+
+
+cdef object invoke_with_overrides(Handle self, HandlePlan plan, Call* inner, PyObject* on_capture):
+    """For a call whose arguments may choose its stream or its scratch, or that is to be captured."""
+    cdef PyObject** extras = inner.values + plan.count - 2  # `stream` and `workspace`
+    cdef Streams streams = Streams(False, NULL)
+    cdef Frame* frame = acquire_frame()
+    try:
+        if not inner.unchecked:
+            read_arrays(self, plan, frame, inner.values, &streams)
+        if extras[0] != Py_None or extras[1] != Py_None or streams.producer_stream != NULL or on_capture != Py_None:
+            overrides = new_overrides(self, <object>inner.grid, extras, &streams, <object>on_capture)
+            inner.grid = hold_object(frame, overrides)
+        return run_layers(self, inner, frame)
+    finally:
+        release_frame(frame)
+
+
+cdef inline object run_layers(Handle self, Call* inner, Frame* frame):
+    """Only a loaded binary needs the frame, and its calls are never unchecked."""
+    layers = self.layers
+    if unlikely(layers is None):  # which it also is if the handle has been closed meanwhile
+        check_open(self)
+        return launch_loaded(self, inner, frame)
+    return run_layer(<Layer>layers, inner) if likely(self.is_bare) else run(<PyObject*>layers, inner)
+
+
+cdef inline int check_open(Handle self) except -1:
+    return refuse_closed(self) if unlikely(self.closed) else 0
+
+
+cdef int refuse_closed(Handle self) except -1:
+    raise RuntimeError(f"{self.name}: the kernel has been closed")
+
+
+cdef HandlePlan plan_handle(Handle self, Call* call):
+    cdef HandlePlan plan = find_equal_plan(self.plans, call, None)
+    if plan is None:
+        plan = self._plan(call.positional, names_of(call))
+        plan.unchecked = self.is_bare
+        plan.add_to(call, None, self.plans)
+    return plan
+
+
+cdef inline int read_arrays(Handle self, HandlePlan plan, Frame* frame, PyObject** bound, Streams* streams) except -1:
+    cdef Py_ssize_t i
+    cdef PyObject* value
+    for i in range(plan.count - 2):
+        value = bound[i]
+        if Py_TYPE(value) == &PyLong_Type:
+            continue
+        if likely(type_info(value).kind == Kind.TENSOR):
+            streams.follows_torch = True
+        elif not is_scalar(value) and plan.sources[i] >= 0:
+            bound[i] = hold_object(frame, convert_named(self, <object>value, streams, plan, i))
+    return 0
+
+
+cdef object convert_named(Handle self, value, Streams* streams, HandlePlan plan, Py_ssize_t index):
+    try:
+        return convert_array(value, streams, 0)
+    except Exception as error:
+        raise errors.blame(error, self.name, plan.labels[plan.sources[index]])
+
+
+cdef LaunchOverrides new_overrides(Handle self, grid, PyObject** extras, Streams* streams, on_capture):
+    stream, workspace = <object>extras[0], <object>extras[1]
+    cdef LaunchOverrides overrides = LaunchOverrides.__new__(LaunchOverrides)
+    overrides.grid, overrides.on_capture = grid, on_capture
+    if workspace is not None:
+        overrides.workspace = self._workspace(workspace)
+    if stream is not None:
+        overrides.stream = named_stream(self, stream)
+        overrides.has_stream = overrides.stream_is_explicit = True
+    elif streams.producer_stream != NULL and not streams.follows_torch:
+        overrides.producer_stream = <object>streams.producer_stream
+        overrides.stream, overrides.has_stream = resolve_stream(overrides.producer_stream), True
+    return overrides
+
+
+cdef void* named_stream(Handle self, stream) except? NULL:
+    try:
+        return read_stream(stream)
+    except Exception as error:
+        raise errors.blame(error, self.name, "stream")
+
+
+cdef inline tuple loaded_on(Handle self, int device):
+    loaded = self.specs.get(device)
+    return loaded if loaded is not None else self.specs.setdefault(device, self._load(device))
+
+
+cdef object launch_loaded(Handle self, Call* call, Frame* frame):
+    cdef Request request
+    cdef int device = current_device()
+    cdef tuple loaded = loaded_on(self, device)  # keeps the module loaded even if another thread closes the handle
+    init_request(&request, frame, NULL)
+    request.owner, grid = <PyObject*>loaded, <object>call.grid
+    cdef LaunchOverrides overrides = grid if type(grid) is LaunchOverrides else None
+    if overrides is not None:
+        request.overrides, grid = <PyObject*>overrides, overrides.grid
+    if overrides is not None and overrides.has_stream:
+        request.stream = overrides.stream
+    else:
+        current_stream(device, &request.stream)
+    if callable(grid):
+        grid = grid(self._grid_arguments(positional_of(call)))
+    read_grid(<PyObject*>grid, request.grid, <PyObject*>self.name)
+    launch(<LaunchSpec>loaded[0], &request, call.values, call.positional)
+    self.counters.fast += 1
+
+
+@cython.final
+cdef class HandleLaunch(Callable):
+    """What `kernel[grid]` gives."""
+
+    cdef object call(self, Call* call):
+        return invoke(<Handle>self.subject, <PyObject*>self.grid, call, Py_None)
+
+
+cdef HandleLaunch new_handle_launch(Handle handle, grid):
+    cdef HandleLaunch result = HandleLaunch.__new__(HandleLaunch)
+    result.subject, result.grid = handle, grid
+    if is_int_grid(<PyObject*>grid):
+        handle.last_grid, handle.last_launch = grid, result
+    return result

@@ -1,0 +1,93 @@
+# What a launch is made from: the part that is fixed for a function, and the part that each call supplies.
+
+cdef enum:
+    MAX_ATTRIBUTES = 5
+
+
+# One launch. The references are borrowed.
+cdef struct Request:
+    int64_t grid[3]
+    void* stream
+    Frame* frame
+    Reading reading  # `kinds` is NULL if the arguments have not been read, or may have changed since
+    PyObject* overrides  # a LaunchOverrides, or NULL
+    PyObject* enter_hook  # NULL, or called with `metadata`
+    PyObject* exit_hook
+    PyObject* metadata
+    PyObject* owner  # keeps the function loaded; None if the caller does not say what does
+
+
+cdef inline void init_request(Request* request, Frame* frame, void* stream) noexcept:
+    """The grid is left for the caller to set."""
+    request.frame, request.stream, request.owner = frame, stream, Py_None
+    request.reading.kinds = NULL
+    request.overrides = request.enter_hook = request.exit_hook = NULL
+
+
+@cython.final
+cdef class Scratch:
+    """Global memory that a kernel needs for each launch. `allocators.get()` gives the allocator to ask."""
+
+    cdef object size, alignment  # per block
+    cdef object allocators
+
+    def __init__(self, size, alignment, allocators):
+        self.size, self.alignment, self.allocators = size, alignment, allocators
+
+    cdef object get(self, blocks, stream, workspace, name):
+        if workspace is None:
+            return self.allocators.get()(blocks * self.size, self.alignment, stream)
+        return workspace(blocks * self.size, self.alignment, name)
+
+
+@cython.final
+cdef class LaunchSpec:
+    """A loaded function with everything about its launches that does not change.
+
+    `attributes` are (id, values) pairs. `scratch` and `profile_scratch` fill the `hidden` pointers, which follow
+    the arguments.
+    """
+
+    cdef LaunchConfig config  # all but the grid and the stream
+    cdef void* function
+    cdef int64_t ctas  # blocks along x for each program
+    cdef ParamLayout layout
+    cdef int device, hidden
+    cdef bint has_scratch
+    cdef Scratch scratch, profile_scratch  # None if not needed
+    cdef LaunchAttribute attributes[MAX_ATTRIBUTES]
+
+    def __init__(self, ParamLayout layout not None, size_t function, int device, block, unsigned int shared,
+                 attributes, *, int ctas=1, int hidden=0, Scratch scratch=None, Scratch profile_scratch=None):
+        self.layout, self.device, self.ctas, self.hidden = layout, device, ctas, hidden
+        self.function = <void*>function
+        self.scratch = scratch if scratch is not None and scratch.size > 0 else None
+        self.profile_scratch = profile_scratch if profile_scratch is not None and profile_scratch.size > 0 else None
+        self.has_scratch = self.scratch is not None or self.profile_scratch is not None
+        self.config.block = block
+        self.config.shared = shared
+        self.config.attributes = self.attributes
+        self.config.attribute_count = len(attributes)
+        if len(attributes) > MAX_ATTRIBUTES:
+            raise ValueError(f"at most {MAX_ATTRIBUTES} launch attributes")
+        for index, (identifier, values) in enumerate(attributes):
+            self.attributes[index].id = identifier
+            for position, value in enumerate(values):
+                self.attributes[index].value[position] = value
+
+
+@cython.final
+@cython.freelist(8)
+cdef class LaunchOverrides:
+    """A grid, with what a prepared kernel's caller says beside it. Triton's wrappers pass it on as the grid."""
+
+    cdef readonly object grid
+    cdef void* stream
+    cdef bint has_stream
+    cdef bint stream_is_explicit  # the caller named it, and so orders it with other libraries' current streams
+    cdef object producer_stream  # of the array that gave the stream, if one did
+    cdef object workspace  # called with the size, the alignment and the kernel's name; gives the scratch array
+    cdef object on_capture  # if not None, is called with the launch as a Packed, and nothing is launched
+
+    def __init__(self, grid, workspace):
+        self.grid, self.workspace = grid, workspace

@@ -1,0 +1,64 @@
+"""Every difference between the supported versions of Triton. No other module looks at the version."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import triton
+from triton import knobs
+from triton.runtime import _allocation
+
+TESTED = ((3, 6), (3, 7), (3, 8), (3, 9))
+INSTALLED = tuple(int(part) for part in triton.__version__.split(".")[:2])
+
+# Descriptors
+HAS_TF32_DESCRIPTORS = INSTALLED >= (3, 7)
+FIXES_SMALL_TENSORS = INSTALLED >= (3, 7)
+PASSES_PADDED_FP4_SHAPE = INSTALLED < (3, 7)
+
+# The key of a launch
+CALLS_STAGES_HOOK_PER_LAUNCH = INSTALLED >= (3, 7)
+HAS_CASTS_KNOB = INSTALLED >= (3, 9)
+
+# Launchers and modules
+HAS_GENERIC_LAUNCH = INSTALLED >= (3, 7)
+HAS_OVERSIZED_SHARED = INSTALLED >= (3, 8)
+
+# Exception types
+UNKNOWN_SCALAR_ERROR = RuntimeError if INSTALLED >= (3, 7) else KeyError
+MISSING_GRID_ERROR = TypeError if INSTALLED >= (3, 9) else AssertionError
+
+
+def why_unsupported() -> str | None:
+    if INSTALLED in TESTED:
+        return None
+    first, last = ("{}.{}".format(*version) for version in (TESTED[0], TESTED[-1]))
+    return f"Triton {triton.__version__} is untested: this fastlaunch knows {first} to {last}"
+
+
+def with_knobs(kernel: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of a `run` call as the binder and the pre-run hooks see them."""
+    seen = {name: value for name, value in keywords.items() if name not in ("grid", "warmup")}
+    seen["debug"] = seen.get("debug", kernel.debug) or knobs.runtime.debug
+    seen["instrumentation_mode"] = knobs.compilation.instrumentation_mode
+    if HAS_CASTS_KNOB:
+        seen["fpsan_homomorphic_casts"] = knobs.compilation.fpsan_homomorphic_casts
+    return seen
+
+
+def has_hidden_arguments(metadata: Any) -> bool:
+    """Whether the launch needs Triton's own launcher class, which manages the state of its race detector."""
+    return INSTALLED >= (3, 8) and "gsan" in getattr(metadata, "instrumentation_mode", "")
+
+
+def allocate_profile_scratch(size: int, alignment: int, stream: int) -> Any:
+    if INSTALLED >= (3, 8) and not _allocation.has_profile_allocator():
+        return triton.runtime.driver.active.allocate_default_profile_scratch(size, alignment, stream)
+    return _allocation._profile_allocator.get()(size, alignment, stream)
+
+
+def im2col_arguments(block: Any, rest: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The box and the element strides, from the arguments of `fill_tma_descriptor_im2col` after the corners."""
+    if INSTALLED >= (3, 8):
+        return block, rest[0]
+    channels, pixels, element_strides = rest
+    return [pixels, channels], element_strides
