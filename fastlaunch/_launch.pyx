@@ -78,12 +78,14 @@ cdef int launch(LaunchSpec spec, Request* request, PyObject** values, Py_ssize_t
         else:
             push(&packing, 0)
 
-    if unlikely(packed != NULL):
-        return 0 if empty else hand_over(request, <Packed>packed)
+    if unlikely(packed != NULL) and on_capture_of(request) != NULL:
+        return 0 if empty else hand_over(on_capture_of(request), packed)
     if likely(not empty and request.frame.to_order.size == 0):
         call_driver(spec, &config, packing.params)
     elif not empty:
         call_driver_in_order(spec, &config, packing.params, request)
+    if unlikely(packed != NULL) and not empty:
+        hand_over(current_observer(), packed)
     if unlikely(request.exit_hook != NULL):
         call_hook(request.exit_hook, request)
     return 0
@@ -105,8 +107,9 @@ cdef int call_driver_in_order(LaunchSpec spec, LaunchConfig* config, void** para
     return make_producers_wait(request, others, count)
 
 
-cdef int hand_over(Request* request, Packed packed) except -1:
-    (<object>on_capture_of(request))(packed)
+cdef int hand_over(PyObject* callback, PyObject* packed) except -1:
+    if callback != NULL:
+        (<object>callback)(<object>packed)
     return 0
 
 
@@ -142,8 +145,9 @@ cdef int call_hook(PyObject* hook, Request* request) except -1:
 
 cdef int before_packing(LaunchSpec spec, Request* request, LaunchConfig* config, Packing* packing, PyObject*** scratch,
                         PyObject** packed) except -1:
-    """Allocate the scratch. Then call the enter hook; or if the launch is to be handed over, pack it on the heap."""
-    cdef bint is_handed_over = on_capture_of(request) != NULL
+    """Allocate the scratch and call the enter hook. If the launch is to be handed over, pack it on the heap."""
+    cdef bint is_captured = on_capture_of(request) != NULL
+    cdef bint is_handed_over = is_captured or current_observer() != NULL
     if spec.has_scratch or request.enter_hook != NULL or is_handed_over:
         request.reading.kinds = NULL
     if spec.has_scratch:
@@ -151,7 +155,7 @@ cdef int before_packing(LaunchSpec spec, Request* request, LaunchConfig* config,
     if is_handed_over:
         packed[0] = hold_object(request.frame, new_packed(spec, config, <object>request.owner))
         packing[0] = (<Packed>packed[0]).packing
-    elif request.enter_hook != NULL:
+    if request.enter_hook != NULL and not is_captured:
         call_hook(request.enter_hook, request)
     return 0
 

@@ -1,35 +1,52 @@
-# Launches that are packed and handed to an `on_capture` callback instead of being made.
+# Launches that are packed on the heap, to be kept. An `on_capture` callback is handed one instead of its being made; an
+# observer is handed one after it has been made.
 
-cdef dict interceptors = {}  # the callback, by thread
-cdef Py_ssize_t interceptor_count = 0
+cdef dict interceptors = {}, observers = {}  # the callback, by thread
+cdef Py_ssize_t callback_count = 0
 
 
 cdef inline bint any_thread_intercepts() noexcept:
-    return interceptor_count != 0
+    """Or observes."""
+    return callback_count != 0
+
+
+cdef inline PyObject* callback_in(dict callbacks) noexcept:
+    return PyDict_GetItem(<PyObject*>callbacks, <size_t>PyThreadState_Get()) if unlikely(callback_count) else NULL
+
+
+cdef inline PyObject* current_observer() noexcept:
+    return callback_in(observers)
 
 
 cdef inline bint is_intercepted() noexcept:
-    return unlikely(interceptor_count != 0) and <size_t>PyThreadState_Get() in interceptors
+    """Or observed: either way, this thread's launches must go through `launch`."""
+    return callback_in(interceptors) != NULL or current_observer() != NULL
 
 
 cdef inline PyObject* on_capture_of(Request* request) noexcept:
     """NULL if the launch is to be made."""
     if request.overrides != NULL and (<LaunchOverrides>request.overrides).on_capture is not None:
         return <PyObject*>(<LaunchOverrides>request.overrides).on_capture
-    return PyDict_GetItem(<PyObject*>interceptors, <size_t>PyThreadState_Get()) if interceptor_count else NULL
+    return callback_in(interceptors)
+
+
+cdef object set_callback(dict callbacks, callback):
+    global callback_count
+    previous = callbacks.pop(<size_t>PyThreadState_Get(), None)
+    if callback is not None:
+        callbacks[<size_t>PyThreadState_Get()] = callback
+    callback_count = len(interceptors) + len(observers)
+    return previous
 
 
 def intercept(on_capture):
-    """Hand this thread's launches to `on_capture`, as Packed objects, instead of making them. None ends that.
+    """Hand this thread's launches to `on_capture` instead of making them. None ends that. Returns the one before."""
+    return set_callback(interceptors, on_capture)
 
-    Returns the callback that was in place.
-    """
-    global interceptor_count
-    previous = interceptors.pop(<size_t>PyThreadState_Get(), None)
-    if on_capture is not None:
-        interceptors[<size_t>PyThreadState_Get()] = on_capture
-    interceptor_count = len(interceptors)
-    return previous
+
+def observe(observer):
+    """Hand this thread's launches to `observer` after making them. None ends that. Returns the one before."""
+    return set_callback(observers, observer)
 
 
 @cython.final
