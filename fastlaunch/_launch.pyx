@@ -7,6 +7,7 @@ between modules cannot be inlined.
 
 import sys
 import threading
+from collections import OrderedDict
 
 from fastlaunch import errors, torch_private
 
@@ -187,8 +188,13 @@ include "_native/triton/entry.pxi"
 include "_native/prepared/handle.pxi"
 include "_native/prepared/bound.pxi"
 
+include "_native/graph/events.pxi"
+include "_native/graph/parts.pxi"
+include "_native/graph/guards.pxi"
+include "_native/graph/signature.pxi"
+include "_native/graph/executable.pxi"
 include "_native/graph/replay.pxi"
-include "_native/graph/graph.pxi"
+include "_native/graph/replayer.pxi"
 
 
 def configure(settings):

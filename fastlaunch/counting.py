@@ -42,6 +42,11 @@ def counters_for(kernel: Any) -> Counters:
     return _counters.setdefault(name_of(kernel), Counters())
 
 
+def forget(kernel: Any) -> None:
+    """For a kernel of fastlaunch's own."""
+    _counters.pop(name_of(kernel), None)
+
+
 def _read(counters: Counters) -> KernelStats:
     causes = {name: list(states) for name, states in list(counters.causes.items())}
     return KernelStats(counters.fast, counters.misses, dict(counters.left), causes)

@@ -1,62 +1,66 @@
 """Stream capture, and the graphs made by it."""
 
-import contextlib
-import weakref
-from collections.abc import Iterator, Sequence
+import ctypes
 from typing import Any
 
-from fastlaunch._launch import Packed, launch_packed
-from fastlaunch.gpu import device
-from fastlaunch.gpu.api import call, cuda, is_forked
+from fastlaunch.gpu import release
+from fastlaunch.gpu.api import call, cuda, error, raw
 
 
-class Capture:
-    """What is sent to `stream` is recorded and not run. After the capture, `graph` is None if it was broken."""
+def new_stream() -> int:
+    """Non-blocking, so that other threads can go on using the default stream while it captures."""
+    return int(call("cuStreamCreate", int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+
+def begin(stream: int) -> None:
+    """Relaxed, so that other threads can go on allocating."""
+    call("cuStreamBeginCapture", stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+
+
+def last_node(stream: int) -> int:
+    """The node that was just captured. cuda-python would ask for a form of this call that came with CUDA 12.3."""
+    status, nodes, count = ctypes.c_int(), ctypes.POINTER(ctypes.c_void_p)(), ctypes.c_size_t()
+    get_info = raw("cuStreamGetCaptureInfo", *[ctypes.c_void_p] * 6)
+    if failure := get_info(stream, ctypes.byref(status), None, None, ctypes.byref(nodes), ctypes.byref(count)):
+        raise error(failure, "cuStreamGetCaptureInfo")
+    if count.value != 1:
+        raise RuntimeError("the stream did not capture the launch")
+    return int(nodes[0])
+
+
+class Mark:
+    """A point in a stream's work, for other streams to wait for."""
 
     def __init__(self, stream: int) -> None:
-        self.stream = stream
-        self.graph: Any = None
+        self._event = call("cuEventCreate", int(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        call("cuEventRecord", self._event, stream)
 
-    def last_node(self) -> int:
-        return int(call("cuStreamGetCaptureInfo", self.stream)[3][0])
+    def hold_up(self, stream: int) -> None:
+        call("cuStreamWaitEvent", stream, self._event, 0)
 
-    def node_count(self) -> int:
-        return int(call("cuGraphGetNodes", self.graph, 0)[1])
-
-
-def _destroy(function: str, handle: Any) -> None:
-    if not is_forked():
-        getattr(cuda, function)(handle)
+    def destroy(self) -> None:
+        cuda.cuEventDestroy(self._event)
 
 
-@contextlib.contextmanager
-def capturing() -> Iterator[Capture]:
-    device.current()
-    # Non-blocking and relaxed, so that other threads can go on using the default stream and allocating.
-    capture = Capture(int(call("cuStreamCreate", int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))))
-    try:
-        call("cuStreamBeginCapture", capture.stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+class CapturedGraph:
+    """Ends a stream's capture. Destroyed after the object; replays in flight still finish."""
+
+    def __init__(self, stream: int) -> None:
+        graph: Any = call("cuStreamEndCapture", stream)
+        self.handle = 0
         try:
-            yield capture
-        finally:
-            status, graph = cuda.cuStreamEndCapture(capture.stream)
-            if status == cuda.CUresult.CUDA_SUCCESS:
-                capture.graph = graph
-                weakref.finalize(capture, _destroy, "cuGraphDestroy", graph).atexit = False
-    finally:
-        cuda.cuStreamDestroy(capture.stream)
+            self.handle = int(call("cuGraphInstantiate", graph, 0))
+        finally:  # a node can be changed only while its source graph exists
+            release.when_collected(self, _destroy, graph, self.handle)
 
 
-class Executable:
-    """A graph of the launches, in order. Destroyed with the object; replays in flight still finish."""
+def abandon(stream: int) -> None:
+    status, graph = cuda.cuStreamEndCapture(stream)
+    if status == cuda.CUresult.CUDA_SUCCESS:
+        cuda.cuGraphDestroy(graph)
 
-    def __init__(self, launches: Sequence[Packed]) -> None:
-        self.nodes = []
-        with capturing() as self._source:  # a node can be changed only while its source graph exists
-            for launch in launches:
-                launch_packed(launch, self._source.stream)
-                self.nodes.append(self._source.last_node())
-        if self._source.graph is None:
-            raise RuntimeError("the stream capture was broken off")
-        self.handle = int(call("cuGraphInstantiate", self._source.graph, 0))
-        weakref.finalize(self, _destroy, "cuGraphExecDestroy", self.handle).atexit = False
+
+def _destroy(graph: Any, executable: int) -> None:
+    if executable:
+        cuda.cuGraphExecDestroy(executable)
+    cuda.cuGraphDestroy(graph)

@@ -1,83 +1,68 @@
-"""`graph`: replay all of a function's launches, with new tensors, in one call."""
+"""`graph`: replay all of a call's GPU work in one launch, with the effects of a plain call."""
 
 import functools
-import types
 from collections.abc import Callable
-from typing import Any, NoReturn, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from fastlaunch import counting, python_private
-from fastlaunch._launch import Replayer
-from fastlaunch.gpu import api
-from fastlaunch.triton_backend.configure import configure_core
+from fastlaunch import python_private, torch_private
+from fastlaunch.graphs.plain import NotReplayable, PlainGraph
+
+if TYPE_CHECKING:
+    import torch
+
+    from fastlaunch.graphs.functions import Graph
+
+__all__ = ["Graph", "NotReplayable", "graph"]
+_Module = TypeVar("_Module", bound="torch.nn.Module")
 
 
-class NotReplayable(RuntimeError):
-    """A graph with `strict=True` would have had to call its function plainly. Nothing has been launched."""
+def __getattr__(name: str) -> Any:
+    if name != "Graph":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from fastlaunch.graphs.functions import Graph  # imports torch
+
+    return Graph
 
 
-class Graph(Replayer):
-    """Made by `graph`. Call it as you would the function."""
+def why_plain() -> str | None:
+    """Why no call can be replayed in this process, if none can."""
+    if reason := python_private.why_unsupported():
+        return reason
+    from fastlaunch.graphs import torch_internals
+    from fastlaunch.triton_backend import versions
+    from fastlaunch.triton_backend.configure import configure_core
 
-    def __init__(self, function: Callable[..., Any], strict: bool, max_recordings: int) -> None:
-        import torch
-
-        if not callable(function):
-            raise TypeError(f"expected a function, got {type(function).__name__}")
-        if not isinstance(max_recordings, int) or max_recordings < 1:
-            raise ValueError(f"max_recordings must be a positive int, not {max_recordings!r}")
-        functools.update_wrapper(self, function, updated=())
-        named = getattr(function, "func", function)  # functools.partial
-        self.stats_name = counting.name_of(named if hasattr(named, "__qualname__") else type(named))
-        self._settings = function, strict, max_recordings
-        values = (int, float, bool, str, bytes, complex, range, torch.dtype, torch.device, torch.memory_format)
-        modes = torch.is_grad_enabled, torch._C._is_any_autocast_enabled
-        super().__init__(function, counting.counters_for(self), strict, max_recordings, *modes, values)
-        self.blocked = python_private.why_unsupported() is not None
-        if not self.blocked:
-            configure_core()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Graph, self._settings
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._attribute = name
-
-    def __get__(self, instance: Any, owner: type | None = None) -> "Graph":
-        """As a method, each instance gets a graph of its own, for which `self` is an outside value."""
-        if instance is None:
-            return self
-        function, strict, max_recordings = self._settings
-        bound = Graph(types.MethodType(function, instance), strict, max_recordings)
-        return vars(instance).setdefault(self._attribute, bound)
-
-    def _start(self) -> str | None:
-        if self.blocked:
-            return python_private.why_unsupported()
-        try:
-            api.start()
-        except RuntimeError as failure:
-            return str(failure)
-        return None
-
-    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: tuple[Any, ...]) -> Any:
-        from fastlaunch.graphs.recorder import record
-
-        return record(self._settings[0], args, kwargs, tensors)
-
-    def _refuse(self, reason: str) -> NoReturn:
-        raise NotReplayable(f"{self.stats_name} cannot be replayed: {reason}")
+    if reason := versions.why_unsupported():
+        return reason
+    configure_core()
+    return torch_internals.why_unsupported()
 
 
 @overload
-def graph(function: Callable[..., Any], /, *, strict: bool = False, max_recordings: int = 64) -> Graph: ...
+def graph(function: _Module, /, *, strict: bool = False, max_recordings: int = 64) -> _Module: ...
 @overload
-def graph(*, strict: bool = False, max_recordings: int = 64) -> Callable[[Callable[..., Any]], Graph]: ...
+def graph(function: Callable[..., Any], /, *, strict: bool = False, max_recordings: int = 64) -> "Graph": ...
+@overload
+def graph(*, strict: bool = False, max_recordings: int = 64) -> Callable[[Callable[..., Any]], "Graph"]: ...
 def graph(function: Any = None, /, *, strict: bool = False, max_recordings: int = 64) -> Any:
-    """Make each call of `function` one launch of a CUDA graph.
+    """Make each call of a function or a `torch.nn.Module` one launch of a CUDA graph.
 
-    Python values that the function reads from outside its arguments are fixed when it is recorded. A call that
-    cannot be replayed safely runs the function as it is, with the reason in `stats()`; `strict` raises instead.
+    Every call has the result and the effects of a plain call. One that cannot be replayed is made plainly, with the
+    reason in `stats()`; `strict` raises NotReplayable instead.
     """
+    if not isinstance(max_recordings, int) or max_recordings < 1:
+        raise ValueError(f"max_recordings must be a positive int, not {max_recordings!r}")
     if function is None:
         return functools.partial(graph, strict=strict, max_recordings=max_recordings)
+    if not callable(function):
+        raise TypeError(f"expected a function or a module, got {type(function).__name__}")
+    if (imported := torch_private.imported()) is not None and isinstance(function, imported.nn.Module):
+        from fastlaunch.graphs.modules import stand_in_for
+
+        return stand_in_for(function, strict, max_recordings)
+    reason = why_plain()
+    if reason is not None:
+        return PlainGraph(function, strict, reason)
+    from fastlaunch.graphs.functions import Graph
+
     return Graph(function, strict, max_recordings)

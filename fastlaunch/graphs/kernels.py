@@ -1,42 +1,59 @@
-"""Fills and copies as Triton launches, so that every node of a graph is of one kind."""
+"""What a warm launch reads of Triton's objects. The core reads it, so no instruction says."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-import torch
-import triton
-import triton.language as tl
+from triton.compiler.compiler import CompiledKernel
+from triton.runtime import _allocation
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.jit import JITCallable, JITFunction
 
-_BLOCK = 1024
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from fastlaunch import _launch
 
+if TYPE_CHECKING:
+    from fastlaunch.graphs.state import Node, State
 
-@triton.jit(do_not_specialize=["bits"])
-def _fill(out: tl.tensor, count: tl.int64, bits: tl.int64, BLOCK: tl.constexpr) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, bits.to(out.dtype.element_ty), mask=at < count)
-
-
-@triton.jit
-def _copy(out: tl.tensor, source: tl.tensor, count: tl.int64, BLOCK: tl.constexpr) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, tl.load(source + at, mask=at < count), mask=at < count)
-
-
-def can_write(tensor: Any) -> bool:
-    """Whether its elements fill a stretch of memory once each, and mean what their bits say."""
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    plain = tensor.element_size() in _WORDS and not tensor.is_conj() and not tensor.is_neg()
-    return bool(plain and tensor.permute(order).is_contiguous())
+OPAQUE = CompiledKernel, _launch.Nargs
+_MEMBERS = {
+    JITCallable: ("fn", "hash"),
+    JITFunction: ("run", "debug", "pre_run_hooks"),
+    Autotuner: ("run", "fn", "arg_names", "configs", "keys", "all_kwargs"),
+    Heuristics: ("run", "fn", "arg_names", "values"),
+}
 
 
-def _as_words(tensor: Any) -> Any:
-    return triton.reinterpret(tensor, _WORDS[tensor.element_size()])
+def describe(state: "State", node: "Node") -> None:
+    """Add to the walk what the core reads of an object that it may be given."""
+    value = node.value
+    for name in (name for cls, names in _MEMBERS.items() if isinstance(value, cls) for name in names):
+        state.use_attribute(name, None)
+    if isinstance(value, JITCallable):
+        node.is_constant = True
+        state.add_root(_allocation._allocator)
+    elif isinstance(value, Autotuner):
+        state.tuners.append(value)
+        configs = [*value.configs, *value.cache.values()]
+        state.add_growing_attribute(node, "cache", f"the tuning cache of {value.base_fn.__name__}", configs)
+    elif node.attributes is not None and _is_argument(type(value)):
+        state.reach(vars(value))
+        state.use_attribute("data_ptr", None)
 
 
-def fill(tensor: Any, value: Any) -> None:
-    bits = torch.full((), value, dtype=tensor.dtype, device="cpu").view(_WORDS[tensor.element_size()]).item()
-    _fill[(triton.cdiv(tensor.numel(), _BLOCK),)](_as_words(tensor), tensor.numel(), bits, _BLOCK)
+def _is_argument(cls: type) -> bool:
+    """Whether the core reads the fields of its instances: constexprs, descriptors, layouts, wrapped tensors."""
+    is_tritons = any(base.__module__.startswith("triton.") for base in cls.__mro__)
+    is_tensor = any(base.__module__ == "torch._C" for base in cls.__mro__)
+    return (is_tritons or hasattr(cls, "data_ptr")) and not is_tensor and not issubclass(cls, Heuristics)
 
 
-def copy(out: Any, source: Any) -> None:
-    _copy[(triton.cdiv(out.numel(), _BLOCK),)](_as_words(out), _as_words(source), out.numel(), _BLOCK)
+def launched_state(kernel: Any, device: int) -> Iterator[tuple[dict[Any, Any], Any]]:
+    """After its launch: each (dict, key) of Triton's whose value a JITFunction's next launch depends on."""
+    yield from ((vars(kernel), name) for name in ("device_caches", "used_global_vals"))
+    yield kernel.device_caches, device
+    yield from ((namespace, name) for (name, _), (_, namespace) in kernel.used_global_vals.items())
+
+
+def innermost(kernel: Any) -> Any:
+    while isinstance(kernel, Autotuner | Heuristics):
+        kernel = kernel.fn
+    return kernel

@@ -1,110 +1,242 @@
-"""Records one call of a function, without running any of its GPU work, and checks that it can be replayed."""
+"""Makes one real call, and a recording of it if it can be replayed."""
 
+import contextlib
 import gc
-from collections.abc import Callable, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from fastlaunch import _launch, dropin
-from fastlaunch._launch import Recording
-from fastlaunch.gpu import capture
-from fastlaunch.graphs.regions import Outside, Temporary, lay_out
-from fastlaunch.graphs.results import Result, map_leaves
-from fastlaunch.graphs.tracer import HostReads, Operators, Refusal, Tracer
+from fastlaunch import _launch, torch_private
+from fastlaunch.graphs import changes, guards, kernels, operators, torch_internals
+from fastlaunch.graphs.finish import Finisher
+from fastlaunch.graphs.memory import Memory, Region
+from fastlaunch.graphs.reasons import Refusal, describe_error
+from fastlaunch.graphs.state import State
+from fastlaunch.graphs.trace import Launch, Operator, Step, Trace
+from fastlaunch.graphs.watcher import Watcher
 
 
-def record(function: Callable[..., Any], args: Any, kwargs: Any, tensors: Sequence[Any]) -> Recording | str:
-    """A recording, or the reason why there can be none. `tensors` are those among the arguments."""
-    with dropin.temporarily():
-        if not (status := dropin.status()):
-            return f"fastlaunch is {status}"
-        tracer = None
-        try:
-            with capture.capturing() as captured:
-                tracer = Tracer(captured.stream)
-                result = _trace(tracer, captured.stream, function, args, kwargs, tensors)
-            # Our own launches were held back, so whatever the capture has is someone else's.
-            if captured.graph is None or captured.node_count():
-                tracer.refuse("it does other GPU work")
-            _check_lifetimes(tracer)
-            return tracer.refusal or _assemble(tracer, result, len(tensors))
-        except (Refusal, Exception) as error:
-            # If the error is the function's own, the plain call that follows raises it again.
-            first_line = str(error).partition("\n")[0][:200]
-            return getattr(tracer, "refusal", None) or f"recording it raised {type(error).__name__}: {first_line}"
+class Recording(_launch.Replay):
+    """What one call read and did. It holds none of the call's tensors."""
+
+    steps: list[Step]
+    memory: Memory
+    device: Any
+    is_random: bool
+    moving: set[Region]
+    """The inputs that are expected, or have been seen, to be elsewhere from call to call."""
+    registers: list[guards.Register]
+    places: dict[str, Any]
+
+    def what_changed(self) -> str:
+        """After a call that it did not fit."""
+        if self.failed < 0:
+            return "the device, or a flag of torch's or Triton's, keeps changing"
+        register = self.registers[self.failed]
+        return str(Refusal(f"{register.path or 'a global'} keeps changing", guards.place_of(register, self.places)))
 
 
-def _outline(arguments: Any) -> Any:
-    return repr(map_leaves(arguments, lambda leaf: id(leaf) if isinstance(leaf, torch.Tensor) else leaf))
-
-
-def _trace(
-    tracer: Tracer, stream: int, function: Callable[..., Any], args: Any, kwargs: Any, tensors: Sequence[Any]
-) -> Result:
-    # The function is given aliases, so that an argument is told from the same tensor found outside.
-    by_id: dict[int, Any] = {}
-    for index, tensor in enumerate(tensors):
-        if tensor.device != tracer.device:
-            tracer.refuse("an argument is on the host or on another device")
-        if id(tensor) not in by_id:
-            by_id[id(tensor)] = tensor.detach().requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
-            tracer.regions.add_argument(by_id[id(tensor)], index)
-    args, kwargs = map_leaves((args, kwargs), lambda leaf: by_id.get(id(leaf), leaf))
-    before = _outline((args, kwargs))
-
-    def take_launch(packed: _launch.Packed) -> None:
-        with torch._C.DisableTorchFunction():
-            tracer.take_launch(packed)
-
-    previous = _launch.intercept(take_launch)
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A collection would run finalizers that have nothing to do with the call."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        with _launch.on_stream(stream), HostReads(tracer), Operators(tracer):
-            returned = function(*args, **kwargs)
+        yield
     finally:
-        _launch.intercept(previous)
-    if _outline((args, kwargs)) != before:
-        tracer.refuse("it changes a list, a dict or a descriptor that it is given")
-    if any(not alias.is_leaf for alias in by_id.values()):
-        tracer.refuse("autograd is recording")
-    return Result(returned, tracer, [by_id[id(tensor)] for tensor in tensors])
+        if was_enabled:
+            gc.enable()
 
 
-def _check_lifetimes(tracer: Tracer) -> None:
-    """The recorded call's result has been dropped by now, so its temporaries should all be gone."""
+def _time_of_other_threads() -> dict[int | None, float | None]:
+    def spent(thread: threading.Thread) -> float | None:
+        with contextlib.suppress(OSError):
+            return time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0))
+        return None
 
-    def survivors() -> bool:
-        return any(temporary.storage() is not None for temporary in tracer.regions.temporaries)
-
-    if survivors():
-        gc.collect()
-    if survivors():
-        tracer.refuse("a temporary outlives the call without being returned")
-    if any(outside.tensor() is None for outside in tracer.regions.outside):
-        tracer.refuse("it uses a tensor that is not an argument, a temporary or kept outside")
+    started = (thread for thread in threading.enumerate() if thread.ident and thread.is_alive())
+    return {
+        thread.ident: spent(thread)
+        for thread in started
+        if thread is not threading.current_thread() and type(thread).__name__ != "_DummyThread"
+    }
 
 
-def _assemble(tracer: Tracer, result: Result, arguments: int) -> Recording:
-    used = {region for _, _, region, _, _ in tracer.uses if isinstance(region, Temporary)}
-    offsets, arena_size = lay_out(t for t in tracer.regions.temporaries if t in used and t not in result.fresh)
-    allocations = list(result.fresh.values())
-    result.indices = {temporary: arguments + at for at, temporary in enumerate(result.fresh)}
-    result.indices |= {region: region.index for region in tracer.regions.arguments}
-    arena = arguments + len(allocations)
-    if arena_size:
-        allocations.append(((arena_size,), (1,), torch.uint8))
+class Recorder:
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._function, self._args, self._kwargs = function, args, kwargs
+        self._index = _launch.get_device()
+        # Without CUDA in torch, only the recording driver can launch, and it takes CPU tensors for device memory.
+        self._device = torch.device("cuda", self._index) if torch_private.with_cuda() else torch.device("cpu")
+        self._state, self._trace = State(), Trace(self._device, self._index, _launch.get_stream())
+        self._watcher = Watcher(self._state, self._trace)
+        self._flags, self._modes = torch_internals.read_flags(), torch_internals.read_modes()
+        self._random_state, self._other_threads = self._read_random_state(), _time_of_other_threads()
 
-    patches = []
-    for launch, parameter, region, offset, is_map in tracer.uses:
-        if isinstance(region, Temporary) and region in offsets:
-            patches.append((launch, parameter, arena, offsets[region] + offset, is_map))
-        elif not isinstance(region, Outside):
-            patches.append((launch, parameter, result.indices[region], offset, is_map))
-    # What Inductor's own code allocates with: it takes half the time of `torch.empty_strided`.
-    allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{tracer.device.type}")
-    outside = [region.tensor for region in tracer.regions.outside]
-    executable = capture.Executable(tracer.launches)
-    grad = torch.is_grad_enabled()
-    return Recording(
-        tracer.launches, executable, patches, arguments, allocate, allocations, outside, grad, result.simplest()
-    )
+    def _read_random_state(self) -> Any:
+        if self._device.type == "cuda":
+            return torch.cuda.default_generators[self._index].get_offset()
+        return torch.default_generator.get_state().tolist()
+
+    def call(self) -> Any:
+        watcher = self._watcher
+        watcher.guarded(self._state.reach, self._function, torch.Tensor, *self._args, *self._kwargs.values())
+        if watcher.refusal is not None:
+            return self._function(*self._args, **self._kwargs)
+        with collector_paused():
+            return watcher.call(self._function, self._args, self._kwargs)
+
+    def recording(self, result: Any) -> Recording | Refusal:
+        """Directly after `call`."""
+        try:
+            with torch_internals.without_torch_function(), collector_paused():
+                return self._watcher.refusal or self._assemble(result)
+        except Refusal as refusal:
+            return refusal.with_traceback(None)
+        except Exception as error:
+            return Refusal(f"recording it failed with {describe_error(error)}")
+
+    def _assemble(self, result: Any) -> Recording:
+        state, trace = self._state, self._trace
+        if (
+            self._flags != torch_internals.read_flags()
+            or self._modes != torch_internals.read_modes()
+            or self._index != _launch.get_device()
+        ):
+            raise Refusal("it leaves one of torch's modes or flags changed", may_pass=True)
+        found = changes.find(state)
+        compiler = self._compile_guards(found)
+        found = [change for change in found if not isinstance(change, changes.Addition) or change.amount]
+        self._check_origin(found, compiler)
+
+        touched = [tensor for tensor, _, _ in state.tensors.values() if id(tensor) in trace.touched]
+        memory = Memory(trace, touched)
+        finisher = Finisher(state, compiler.register_of, memory)
+        finisher.bump_versions(self._written_inputs(memory))
+        launched = {id(kernel) for kernel in self._launched_kernels()}
+        for tuner in state.tuners:
+            if id(kernels.innermost(tuner)) in launched and id(tuner) in compiler.register_of:
+                finisher.set_best_config(tuner)
+        for change in found:
+            finisher.repeat(change)
+        finish = finisher.finish(result)
+
+        checks, registers = compiler.finish()
+        recording = Recording(
+            checks,
+            self._index,
+            self._guarded_flags(),
+            self._describe_inputs(memory, touched, compiler),
+            [(region.size, region.is_written) for region in memory.inputs],
+            finisher.allocations,
+            [register.number for register in finisher.operands],
+            finish,
+            len(trace.steps),
+            state.locks,
+        )
+        recording.moving = {
+            region
+            for region in memory.inputs
+            if any(compiler.register_of[id(given.tensor)].is_passed for given in region.inputs)
+        }
+        memory.forget_tensors()
+        recording.steps, recording.memory, recording.device, recording.registers = (
+            trace.steps,
+            memory,
+            self._device,
+            registers,
+        )
+        recording.is_random = self._random_state != self._read_random_state()
+        recording.places = {**state.global_places, **{name: place for name, place in state.names.items() if place}}
+        return recording
+
+    def _launched_kernels(self) -> list[Any]:
+        """The JITFunctions."""
+        owners = (step.packed.owner for step in self._trace.steps if isinstance(step, Launch) and step.packed)
+        found = (getattr(getattr(owner, "src", None), "fn", None) for owner in owners)
+        return list({id(kernel): kernel for kernel in found if kernel is not None}.values())
+
+    def _compile_guards(self, found: list[changes.Change]) -> guards.Compiler:
+        state = self._state
+        counters = {(id(change.node.value), change.key) for change in found if isinstance(change, changes.Addition)}
+        replaced = {
+            (id(change.node.value), getattr(change, "key", None)) for change in found if getattr(change, "amount", True)
+        }
+        compiler = guards.Compiler(state, replaced, counters)
+        compiler.add_arguments(
+            [*((f"args[{at}]", value) for at, value in enumerate(self._args)), *self._kwargs.items()]
+        )
+        compiler.add_root(self._function, getattr(self._function, "__name__", ""))
+        for root in (torch.Tensor, *state.roots.values()):
+            compiler.add_root(root)
+        for cache in state.caches:
+            if used := cache.used():
+                compiler.add_prefix(cache.mapping, cache.values, cache.name)
+                for value in used:
+                    compiler.add_root(value, f"an entry of {cache.name}")
+        for node in list(state.nodes.values()):
+            if node.keys or (node.is_constant and node.has_run):
+                compiler.add_root(node.value, "" if node.keys else node.value.__name__)
+        for kernel in self._launched_kernels():
+            compiled = kernel.device_caches[self._index][0]
+            compiler.add_prefix(compiled, tuple(compiled.values()), f"the cache of {kernel.__name__}")
+            for mapping, key in kernels.launched_state(kernel, self._index):
+                compiler.add_entry(mapping, key, f"{key} of {kernel.__name__}")
+        return compiler
+
+    def _check_origin(self, found: list[changes.Change], compiler: guards.Compiler) -> None:
+        """A change is known only by its outcome, so it must not be another thread's."""
+        for change in found:
+            if id(change.node.value) not in compiler.register_of:
+                raise Refusal("it changes an object that it came by in a way that cannot be checked", may_pass=True)
+        shared = (register for change in found if (register := compiler.register_of[id(change.node.value)]).lasts)
+        if (register := next(shared, None)) is not None and self._other_threads != _time_of_other_threads():
+            raise Refusal(f"{register.path or 'a global'} changes while other threads run", may_pass=True)
+
+    def _written_inputs(self, memory: Memory) -> list[Any]:
+        """A tensor for each time that its version has gone up. Views of one base share theirs."""
+        bumps, seen = [], set()
+        for tensor, signature, _ in self._state.tensors.values():
+            if signature != _launch.tensor_signature(tensor, 1):
+                raise Refusal("it changes a tensor's shape, storage or requires_grad in place")
+        for region in (region for region in memory.inputs if region.is_written):
+            for given in region.inputs:
+                base = torch_internals.base_of(given.tensor)
+                family = id(given.tensor if base is None else base), region
+                if family not in seen:
+                    seen.add(family)
+                    bumps += [given.tensor] * (
+                        torch_internals.version_of(given.tensor) - self._state.tensors[id(given.tensor)][2]
+                    )
+        return bumps
+
+    def _guarded_flags(self) -> list[tuple[Any, Any]]:
+        groups = set(self._watcher.flag_groups)
+        for step in self._trace.steps:
+            if isinstance(step, Operator):
+                groups |= operators.flag_groups(step.namespace, step.name)
+        groups |= {"autocast"} if torch_internals.is_any_autocast_enabled() else set()
+        return [flag for group in sorted(groups) for flag in self._flags[group]]
+
+    def _describe_inputs(self, memory: Memory, touched: list[Any], compiler: guards.Compiler) -> list[tuple[Any, ...]]:
+        """What `Replay` takes as `inputs`."""
+
+        def describe(tensor: Any, region: int, offset: int, alignment: int, pin_storage: bool) -> tuple[Any, ...]:
+            if id(tensor) not in compiler.register_of:
+                raise Refusal("it uses a tensor that it came by in a way that cannot be checked")
+            storage = tensor.storage_offset(), tensor.untyped_storage().nbytes() if pin_storage else -1
+            number = compiler.register_of[id(tensor)].number
+            return number, region, offset, alignment, *storage, _launch.tensor_signature(tensor, alignment)
+
+        inputs, others = [], {id(tensor): tensor for tensor in touched}
+        for region in memory.inputs:
+            pin_storage = region.storage.offsets_matter or (region.is_whole and bool(region.launches))
+            for given in region.inputs:
+                given.index = len(inputs)
+                inputs.append(
+                    describe(others.pop(id(given.tensor)), region.index, given.offset, region.alignment, pin_storage)
+                )
+        return inputs + [describe(tensor, -1, 0, 1, False) for tensor in others.values()]

@@ -1,163 +1,144 @@
-# Replay one recording: allocate, rewrite the nodes whose pointers changed, and launch the graph.
+# Tell whether a recording fits a call, and if so replay it: allocate its results, launch, and repeat its Python effects.
 
-# One parameter that points into a region: an argument, or memory that each replay allocates.
-cdef struct Patch:
-    Py_ssize_t launch, parameter, region
-    int64_t offset
-    bint is_map
-
-
-cdef int key_tensor(Frame* frame, PyObject* tensor, bint grad, uint64_t* span) except -1:
-    """All that a function can know of a tensor without its contents. `span` gets its first and last address."""
-    cdef TensorShape shape
-    cdef int64_t i, last = 0
-    cdef uint64_t size = element_size(tensor)
-    tensor_address(tensor, span)
-    if not try_tensor_shape(tensor, &shape):
-        raise RuntimeError("a tensor has no plain shape")
-    put_word(&frame.key, <uint64_t>tensor_dtype(tensor) | (span[0] % 16) << 8
-             | <uint64_t>(shape.device_type & 0xFF) << 16
-             | <uint64_t>(shape.device_index & 0xFF) << 24
-             | <uint64_t>(grad and (<object>tensor).requires_grad is True) << 32
-             | shape.rank << 40)
-    for i in range(shape.rank):
-        put_word(&frame.key, shape.sizes[i])
-        put_word(&frame.key, shape.strides[i])
-        if shape.sizes[i] == 0:
-            size = 0
-        last += (shape.sizes[i] - 1) * shape.strides[i]
-    span[1] = span[0] + (last + 1) * size
-    return 0
+# A tensor that the recorded call found. Inputs that overlap make up one region.
+cdef struct Input:
+    int32_t register, region  # the region is -1 if only the tensor's signature was used
+    int64_t offset  # in the region
+    uint64_t alignment
+    int64_t storage_offset, storage_size  # that it must have, unless the size is -1
+    Py_ssize_t words  # of its signature
 
 
-cdef int element_sizes[128]  # by torch's dtype number
+cdef struct Region:
+    uint64_t size
+    uint64_t address  # when the regions were last found not to overlap
+    bint is_written
 
 
-cdef inline int element_size(PyObject* tensor) except -1:
-    cdef int32_t dtype = tensor_dtype(tensor)
-    if element_sizes[dtype] == 0:
-        element_sizes[dtype] = (<object>tensor).dtype.itemsize
-    return element_sizes[dtype]
+cdef uint64_t ticks = 0
 
 
-cdef bint key_outside(Frame* frame, tuple references, bint grad) except -1:
-    """False if one of the tensors has been freed."""
-    cdef uint64_t span[2]
-    for reference in references:
-        tensor = reference()
-        if tensor is None:
+cdef inline uint64_t next_tick() noexcept:
+    global ticks
+    ticks += 1
+    return ticks
+
+
+cdef class Replay:
+    """The warm half of a recording. Regions are those of the inputs, then one for each of the `allocations`.
+
+    - `flags` are (getter, value) pairs.
+    - `inputs` are (register, region, offset, alignment, storage offset, storage size, signature).
+    - `regions` are (size, is written) pairs.
+    - `allocations` are (function, arguments) pairs that each give a tensor.
+    - `finish` is called with the objects in the registers `operands`, then the allocations, and gives the result.
+      An int stands for the allocation with that index, and None for None.
+    - `locks` are held throughout, since the call may have taken them.
+    """
+
+    cdef readonly Guards guards
+    cdef public list executables
+    cdef readonly Py_ssize_t failed  # the register at which the last match failed, or -1 for a flag of torch's
+    cdef readonly Py_ssize_t kernels
+    cdef readonly uint64_t made_at, used_at  # in ticks; 0 if it has not been replayed
+    cdef int device
+    cdef uint32_t settings
+    cdef tuple flags, allocations, operands, locks
+    cdef object finish
+    cdef Input* inputs
+    cdef Region* regions
+    cdef Py_ssize_t input_count, region_count
+    cdef bytes signatures
+
+    def __init__(self, Guards guards not None, int device, flags, inputs, regions, allocations, operands, finish,
+                 Py_ssize_t kernels, locks):
+        refresh_process()
+        self.made_at, self.locks = next_tick(), tuple(locks)
+        self.guards, self.device, self.settings, self.kernels = guards, device, process_state().settings, kernels
+        self.flags, self.allocations, self.operands = tuple(flags), tuple(allocations), tuple(operands)
+        self.finish, self.executables, self.signatures = finish, [], b"".join([found[6] for found in inputs])
+        self.inputs, self.input_count = <Input*>allocate(len(inputs) * sizeof(Input)), len(inputs)
+        self.regions, self.region_count = <Region*>allocate(len(regions) * sizeof(Region)), len(regions)
+        for index, found in enumerate(inputs):
+            self.inputs[index] = Input(found[0], found[1], found[2], found[3], found[4], found[5], len(found[6]) // 8)
+        for index, (size, is_written) in enumerate(regions):
+            self.regions[index] = Region(size, 0, is_written)
+
+    def __dealloc__(self):
+        PyMem_RawFree(self.inputs)
+        PyMem_RawFree(self.regions)
+
+
+cdef bint match_replay(Replay self, PyObject** values, int device, Frame* frame, uint64_t* addresses) except -1:
+    """If it fits: `addresses` has each input region's, and the frame's last holds are the inputs and the operands."""
+    cdef Py_ssize_t i
+    self.failed = -1
+    if device != self.device or process_state().settings != self.settings:
+        return False
+    for getter, expected in self.flags:
+        if (found := getter()) is not expected and found != expected:
             return False
-        if type_info(<PyObject*>tensor).kind == Kind.TENSOR:
-            key_tensor(frame, <PyObject*>tensor, grad, span)
-        else:
-            read_address(<PyObject*>tensor, span)
-            text = repr((tensor.dtype, tensor.shape, tensor.stride(), grad and tensor.requires_grad)).encode()
-            put_bytes(&frame.key, <char*>text, len(text))
-        put_word(&frame.key, span[0])
+    if not guards_hold(self.guards, values, frame):
+        self.failed = self.guards.failed
+        return False
+    cdef PyObject** registers = self.guards.registers
+    cdef Py_ssize_t first = frame.held.size
+    for i in range(self.input_count):
+        hold(frame, registers[self.inputs[i].register])
+    for i in range(Py_SIZE(<PyObject*>self.operands)):
+        hold(frame, registers[small_int(tuple_items(<PyObject*>self.operands)[i])])
+    return read_inputs(self, <PyObject**>frame.held.data + first, &frame.key, addresses) and are_apart(self, addresses)
+
+
+cdef bint read_inputs(Replay self, PyObject** tensors, Words* words, uint64_t* addresses) except -1:
+    cdef const uint64_t* expected = <const uint64_t*><char*>self.signatures
+    cdef Input* found
+    cdef uint64_t address
+    cdef Py_ssize_t i, last_region = -1
+    for i in range(self.input_count):
+        found, words.size = self.inputs + i, 0
+        self.failed = found.register
+        if unlikely(dispatch_keys(tensors[i]) != expected[0]
+                    or not put_signature(words, tensors[i], found.alignment, &address)
+                    or words.size != found.words or memcmp(words.data, expected, 8 * found.words) != 0):
+            return False
+        if found.storage_size >= 0 and not has_storage_of(tensors[i], found.storage_offset, found.storage_size):
+            return False
+        if found.region > last_region:  # the inputs are in the order of their regions
+            addresses[found.region], last_region = address - found.offset, found.region
+        elif found.region >= 0 and addresses[found.region] != address - found.offset:
+            return False
+        if unlikely(address == 0 and found.region >= 0):  # its storage has been resized to nothing
+            return False
+        expected += found.words
     return True
 
 
-@cython.final
-cdef class Recording:
-    """The regions are the tensor arguments, then the `allocations`, each made by `allocator(*allocation)`.
-
-    `patches` are (launch, parameter, region, offset, is a tensor map). `outside` are weak references to the other
-    tensors that the launches use. `result` is the index of the region to return, or makes the result from them all.
-    """
-
-    cdef tuple launches
-    cdef object executable
-    cdef void* handle
-    cdef void** nodes
-    cdef Patch* patches  # in the order of the launches
-    cdef Py_ssize_t patch_count, regions
-    cdef uint64_t* addresses  # of the regions, as the graph has them now
-    cdef bint in_doubt  # an update failed part of the way
-    cdef cython.pymutex lock
-    cdef tuple allocations, outside
-    cdef bytes outside_key
-    cdef object allocator, result
-
-    def __init__(self, launches, executable, patches, Py_ssize_t arguments, allocator, allocations, outside, bint grad,
-                 result):
-        self.launches, self.executable, self.handle = tuple(launches), executable, <void*><size_t>executable.handle
-        self.allocator, self.allocations, self.result = allocator, tuple(allocations), result
-        self.outside = tuple(outside)
-        self.patch_count, self.regions, self.in_doubt = len(patches), arguments + len(allocations), True
-        self.nodes = <void**>allocate(len(launches) * sizeof(void*))
-        self.patches = <Patch*>allocate(self.patch_count * sizeof(Patch))
-        self.addresses = <uint64_t*>allocate(self.regions * sizeof(uint64_t))
-        for index, node in enumerate(executable.nodes):
-            self.nodes[index] = <void*><size_t>node
-        for index, patch in enumerate(sorted(patches)):
-            self.patches[index] = Patch(patch[0], patch[1], patch[2], patch[3], patch[4])
-        cdef Frame* frame = acquire_frame()
-        try:
-            key_outside(frame, self.outside, grad)
-            self.outside_key = as_bytes(&frame.key)
-        finally:
-            release_frame(frame)
-
-    def __dealloc__(self):
-        PyMem_RawFree(self.nodes)
-        PyMem_RawFree(self.patches)
-        PyMem_RawFree(self.addresses)
-
-    cdef bint is_valid(self, Frame* frame, bint grad) except -1:
-        """Whether every outside tensor is alive, and where and as it was."""
-        cdef Py_ssize_t start = frame.key.size, size = len(self.outside_key)
-        cdef bint same = (key_outside(frame, self.outside, grad) and 8 * (frame.key.size - start) == size
-                          and (size == 0 or memcmp(frame.key.data + start, <char*>self.outside_key, size) == 0))
-        frame.key.size = start
-        return same
-
-    cdef object replay(self, Frame* frame, void* stream):
-        """The frame holds the tensor arguments, and nothing else."""
-        cdef uint64_t* addresses = <uint64_t*>alloca(self.regions * sizeof(uint64_t))
-        cdef Py_ssize_t i
-        cdef int status
-        # Temporaries come from torch's allocator on the current stream, as in a plain call. So replays on other
-        # streams get other memory, and a later one on this stream reuses it only after this one has run.
-        for allocation in self.allocations:
-            hold_object(frame, self.allocator(*<tuple>allocation))
-        cdef PyObject** regions = <PyObject**>frame.held.data
-        for i in range(self.regions):
-            tensor_address(regions[i], &addresses[i])
-        if len(self.launches):
-            with self.lock:  # a launch uses the parameters that the graph has at that moment
-                self.rewrite(addresses)
-                with nogil:
-                    status = cuda_api().cuGraphLaunch(self.handle, stream)
-            check(status, "cuGraphLaunch")
-        if type(self.result) is int:
-            return <object>regions[<Py_ssize_t>self.result]
-        return self.result(as_tuple(regions, self.regions)) if self.result is not None else None
-
-    cdef int rewrite(self, uint64_t* addresses) except -1:
-        cdef Patch* patch = self.patches
-        cdef Patch* end = patch + self.patch_count
-        cdef bint every = self.in_doubt, changed = False
-        cdef PyObject* packed
-        self.in_doubt = True
-        while patch != end:
-            packed = tuple_items(<PyObject*>self.launches)[patch.launch]
-            if every or addresses[patch.region] != self.addresses[patch.region]:
-                (<Packed>packed).retarget(patch.parameter, addresses[patch.region] + patch.offset, patch.is_map)
-                changed = True
-            if changed and (patch + 1 == end or patch[1].launch != patch.launch):
-                set_node(self.handle, self.nodes[patch.launch], <Packed>packed)
-                changed = False
-            patch += 1
-        memcpy(self.addresses, addresses, self.regions * sizeof(uint64_t))
-        self.in_doubt = False
-        return 0
+cdef bint are_apart(Replay self, uint64_t* addresses) noexcept:
+    """Whether no region that is written overlaps another. Only those that have moved are looked at."""
+    cdef Region* regions = self.regions
+    cdef Py_ssize_t i, j
+    for i in range(self.region_count):
+        if addresses[i] != regions[i].address:
+            for j in range(self.region_count):
+                if (addresses[i] < addresses[j] + regions[j].size and addresses[j] < addresses[i] + regions[i].size
+                        and i != j and (regions[i].is_written or regions[j].is_written)):
+                    return False
+    for i in range(self.region_count):
+        regions[i].address = addresses[i]
+    return True
 
 
-cdef inline int set_node(void* executable, void* node, Packed packed) except -1:
-    cdef KernelNodeParams description
-    description.function, description.params = packed.spec.function, packed.packing.params
-    description.grid, description.block = packed.config.grid, packed.config.block
-    description.shared = packed.config.shared
-    description.extra = NULL
-    description.kernel = description.context = NULL
-    return check(cuda_api().cuGraphExecKernelNodeSetParams(executable, node, &description), "updating a graph node")
+cdef object run_replay(Replay self, Executable executable, Frame* frame, uint64_t* addresses):
+    """After `match_replay`. `addresses` has room for the allocations'."""
+    cdef Py_ssize_t i, count = Py_SIZE(<PyObject*>self.allocations)
+    for i in range(count):
+        allocate_tensor, arguments = <tuple>tuple_items(<PyObject*>self.allocations)[i]
+        tensor_address(hold_object(frame, allocate_tensor(*<tuple>arguments)), addresses + self.region_count + i)
+    if executable.handle != NULL:
+        executable.launch_at(addresses)
+    cdef PyObject** end = <PyObject**>frame.held.data + frame.held.size
+    if type(self.finish) is int:
+        return <object>(end - count)[<Py_ssize_t>self.finish]
+    count += Py_SIZE(<PyObject*>self.operands)
+    return PyObject_Vectorcall(self.finish, end - count, count, NULL) if self.finish is not None else None

@@ -60,6 +60,7 @@ cdef class Packed:
     cdef LaunchConfig config
     cdef Packing packing
     cdef void* space
+    cdef LaunchAttribute attributes[MAX_ATTRIBUTES]  # only of a copy
     cdef public list arrays
     cdef readonly object owner
 
@@ -70,7 +71,40 @@ cdef class Packed:
     def stream(self):
         return <size_t>self.config.stream
 
-    cdef int retarget(self, Py_ssize_t index, uint64_t address, bint is_map) except -1:
+    @property
+    def name(self):
+        return self.spec.layout.name
+
+    @property
+    def parameter_count(self):
+        """Without the scratch pointers."""
+        return self.spec.layout.parameters - self.spec.hidden
+
+    @property
+    def attribute_ids(self):
+        return [self.config.attributes[i].id for i in range(self.config.attribute_count)]
+
+    def copy(self, without_attribute=None, blocks=None):
+        """One with parameters of its own, and no `arrays`. `blocks` replaces the grid's width."""
+        cdef Packed twin = new_packed(self.spec, &self.config, self.owner)
+        cdef Py_ssize_t i, offset, count = self.spec.layout.parameters
+        memcpy(twin.packing.cells, self.packing.cells, 8 * count)
+        cdef char* maps = <char*>((<size_t>(self.packing.cells + count) + TENSOR_MAP_BYTES - 1) & -TENSOR_MAP_BYTES)
+        memcpy(twin.packing.maps, maps, self.packing.maps - maps)
+        for i in range(count):
+            offset = <char*>self.packing.params[i] - maps
+            twin.packing.params[i] = twin.packing.maps + offset if offset >= 0 else <char*>(twin.packing.cells + i)
+        twin.packing.maps += self.packing.maps - maps
+        twin.config.attributes, twin.config.attribute_count = twin.attributes, 0
+        for i in range(self.config.attribute_count):
+            if self.config.attributes[i].id != without_attribute:
+                twin.attributes[twin.config.attribute_count] = self.config.attributes[i]
+                twin.config.attribute_count += 1
+        if blocks is not None:
+            twin.config.grid[0] = blocks
+        return twin
+
+    cpdef int retarget(self, Py_ssize_t index, uint64_t address, bint is_map) except -1:
         """Point a parameter at another address."""
         if is_map:
             return encode_map(<TensorMap*>self.packing.params[index], address)

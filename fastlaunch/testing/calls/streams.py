@@ -1,7 +1,9 @@
 """Streams, events and launches."""
 
 import ctypes
+import dataclasses
 import math
+from collections.abc import Callable
 
 from fastlaunch.testing.calls.base import (
     MAX_DYNAMIC_SHARED,
@@ -18,24 +20,39 @@ from fastlaunch.testing.machine import Function, Launch, RecordingDriver
 _CLUSTER = 4  # the launch attribute
 
 
+@dataclasses.dataclass(frozen=True)
+class Node:
+    work: Launch | Callable[[], object]
+    after: frozenset[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Capturing:
+    graph: int
+    last: frozenset[int] = frozenset()
+    """The nodes that the stream's next one comes after."""
+
+
 class Streams(Calls):
     cuStreamDestroy = Calls._succeed
     cuStreamSynchronize = Calls._succeed_in_context
 
     def __init__(self, driver: RecordingDriver) -> None:
         super().__init__(driver)
-        self.events: dict[int, int] = {}  # the stream that each was recorded on
-        self.captures: dict[int, int] = {}  # the graph, by stream
-        self.graphs: dict[int, dict[int, Launch]] = {}  # also the instantiated ones
+        self.events: dict[
+            int, tuple[int, Capturing | None]
+        ] = {}  # the stream that each was recorded on, as it was then
+        self.captures: dict[int, Capturing] = {}  # by stream
+        self.graphs: dict[int, dict[int, Node]] = {}  # also the instantiated ones
 
     def cuStreamCreate(self, out: int) -> None:
         self._new(out)
 
     def cuEventCreate(self, out: int) -> None:
-        self.events[self._new(out)] = 0
+        self.events[self._new(out)] = 0, None
 
     def cuEventRecord(self, event: int, stream: int) -> None:
-        self.events[event] = stream
+        self.events[event] = stream, self.captures.get(stream)
 
     def cuEventDestroy(self, event: int) -> None:
         del self.events[event]
@@ -44,7 +61,20 @@ class Streams(Calls):
         write("f", out, 50.0)  # all configs tie, so an autotuner picks the first, and soon
 
     def cuStreamWaitEvent(self, stream: int, event: int) -> None:
-        self.driver.waits.append((stream, self.events[event]))
+        source, recorded = self.events[event]
+        own = self.captures.get(stream, recorded)
+        if own is None:
+            return self.driver.waits.append((stream, source))
+        require(recorded is not None and recorded.graph == own.graph, Result.CUDA_ERROR_STREAM_CAPTURE_ISOLATION)
+        require(stream, Result.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+        self.captures[stream] = Capturing(own.graph, own.last | (recorded or own).last)
+        return None
+
+    def add_node(self, stream: int, work: Launch | Callable[[], object]) -> None:
+        """Add to what the stream is capturing. A callable stands for work that is not a launch of Triton's."""
+        capturing, node = self.captures[stream], next(self.driver.handles)
+        self.graphs[capturing.graph][node] = Node(work, capturing.last)
+        self.captures[stream] = Capturing(capturing.graph, frozenset([node]))
 
     def _params(self, function: Function, params: int) -> tuple[bytes, ...]:
         places = read(f"{len(function.sizes)}Q", params) if function.sizes else ()
@@ -67,7 +97,7 @@ class Streams(Calls):
             function.name, function.binary, function.device, grid, block, shared, stream, attributes, values
         )
         if stream in self.captures:
-            self.graphs[self.captures[stream]][next(self.driver.handles)] = launch
+            self.add_node(stream, launch)
         else:
             self._run(launch)
 

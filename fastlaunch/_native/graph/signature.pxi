@@ -1,0 +1,78 @@
+# All that a function can know of a tensor without its contents.
+
+ctypedef int (*SizeGetter)(void*, int64_t*) noexcept
+
+
+cdef struct TensorReader:
+    Py_ssize_t object_offset  # of the pointer to the C++ tensor, in the Python object
+    Py_ssize_t keys_offset  # of the dispatch keys, in the C++ tensor
+    uint64_t dense_key  # among them, if the tensor has plain storage
+    uint64_t odd_keys  # any of which says that it has not
+    SizeGetter storage_offset, storage_size
+
+
+cdef TensorReader tensor_reader
+cdef object requires_grad_getter
+
+
+def attach_torch_for_graphs(Py_ssize_t object_offset, Py_ssize_t keys_offset, uint64_t dense_key, uint64_t odd_keys,
+                            size_t storage_offset, size_t storage_size, requires_grad):
+    """The two addresses are C functions of torch's, and `requires_grad` is its C getter."""
+    global requires_grad_getter
+    if Py_TYPE(<PyObject*>requires_grad) != &PyGetSetDescr_Type:
+        raise TypeError("Tensor.requires_grad is not torch's own")
+    tensor_reader.object_offset, tensor_reader.keys_offset = object_offset, keys_offset
+    tensor_reader.dense_key, tensor_reader.odd_keys = dense_key, odd_keys
+    tensor_reader.storage_offset, tensor_reader.storage_size = <SizeGetter>storage_offset, <SizeGetter>storage_size
+    requires_grad_getter = requires_grad
+
+
+cdef inline uint64_t dispatch_keys(PyObject* tensor) noexcept:
+    """They say whether it is sparse, conjugate, negative, made in inference mode, a wrapper and the like."""
+    cdef char* implementation = (<char**>(<char*>tensor + tensor_reader.object_offset))[0]
+    return (<uint64_t*>(implementation + tensor_reader.keys_offset))[0]
+
+
+cdef inline bint is_dense(PyObject* tensor) noexcept:
+    cdef uint64_t keys = dispatch_keys(tensor)
+    return keys & tensor_reader.dense_key and not keys & tensor_reader.odd_keys
+
+
+def has_plain_storage(tensor):
+    return is_dense(<PyObject*>tensor)
+
+
+cdef inline bint put_signature(Words* words, PyObject* tensor, uint64_t alignment, uint64_t* address) except -1:
+    """Its first word is the dispatch keys, which the caller knows to be those of a tensor with plain storage."""
+    cdef TensorShape shape
+    cdef int64_t i
+    if unlikely(not try_tensor_address(tensor, address) or not try_tensor_shape(tensor, &shape)):
+        return False
+    cdef bint requires_grad = PyGetSetDescr_Type.tp_descr_get(<PyObject*>requires_grad_getter, tensor, NULL) is True
+    put_word(words, dispatch_keys(tensor))
+    put_word(words, <uint64_t>tensor_dtype(tensor) | (address[0] & (alignment - 1)) << 8 | <uint64_t>requires_grad << 16
+             | <uint64_t>(shape.device_index & 0xFF) << 24 | shape.rank << 32)
+    for i in range(shape.rank):
+        put_word(words, shape.sizes[i])
+        put_word(words, shape.strides[i])
+    return True
+
+
+cdef inline bint has_storage_of(PyObject* tensor, int64_t offset, int64_t size) noexcept:
+    """`offset` is in elements, and `size` in bytes."""
+    cdef int64_t found_offset = -1, found_size = -1
+    cdef void* handle = <char*>tensor + tensor_reader.object_offset
+    tensor_reader.storage_offset(handle, &found_offset)
+    tensor_reader.storage_size(handle, &found_size)
+    return found_offset == offset and found_size == size
+
+
+def tensor_signature(tensor, uint64_t alignment):
+    """For a tensor with plain storage. Addresses that agree modulo `alignment` give the same."""
+    cdef uint64_t address
+    cdef Frame* frame = acquire_frame()
+    try:
+        put_signature(&frame.key, <PyObject*>tensor, alignment, &address)
+        return as_bytes(&frame.key)
+    finally:
+        release_frame(frame)

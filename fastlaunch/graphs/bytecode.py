@@ -1,0 +1,168 @@
+"""What each instruction of a code object may read or write outside its frame.
+
+Everything that depends on a version's opcodes is here. `watcher.why_unsupported` tries it out before it is used.
+"""
+
+import dataclasses
+import dis
+import enum
+import functools
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+SPIED_BUILTINS = ("getattr", "hasattr", "setattr", "delattr", "vars", "id", "hash")  # their arguments say what is read
+_REFLECTIVE_METHODS = ("__getattribute__", "__setattr__", "__delattr__")
+_PADDING = ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "NOT_TAKEN")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_SIMPLE_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
+
+
+class Kind(enum.Enum):
+    ATTRIBUTE = enum.auto()
+    """Of any object."""
+    ADDITION = enum.auto()
+    """The load or the store of `x.name += ...`."""
+    GLOBAL = enum.auto()
+    GLOBAL_ADDITION = enum.auto()
+    IMPORT = enum.auto()
+    STRING = enum.auto()
+    """A constant, which may name a module."""
+    ALL_ATTRIBUTES = enum.auto()
+    """Of the local variable `name`. Without a name, of any object."""
+    REFLECTION = enum.auto()
+    """A method that takes an attribute's name, called on one of the frame's objects."""
+    AFTER_SPIED_LOAD = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    kind: Kind
+    name: str = ""
+    path: tuple["Use", ...] = ()
+    """For a global: the attribute loads that follow it directly."""
+    level: int = 0
+    """Of an import."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """An instruction, which is reported at any of its offsets: a prefix counts as part of it."""
+
+    offsets: tuple[int, ...]
+    accesses: tuple[Access, ...]
+
+
+class Step(NamedTuple):
+    opname: str
+    argval: Any = None
+    argrepr: str = ""
+    offsets: tuple[int, ...] = ()
+
+
+@functools.lru_cache(maxsize=4096)
+def _steps(code: types.CodeType) -> list[Step]:
+    """The instructions without their padding. A step named JOIN stands wherever a jump lands."""
+    steps, offsets = [], []
+    for found in dis.get_instructions(code):
+        steps += [Step("JOIN")] * found.is_jump_target
+        offsets.append(found.offset)
+        if found.opname not in _PADDING:
+            steps.append(Step(found.opname, found.argval, found.argrepr, tuple(offsets)))
+        if found.opname != "EXTENDED_ARG":
+            offsets = []
+    return steps
+
+
+def _is_binary(instruction: Step, *symbols: str) -> bool:
+    old_names = {"INPLACE_ADD": "+=", "INPLACE_SUBTRACT": "-=", "BINARY_MODULO": "%", "BINARY_AND": "&"}
+    return (instruction.argrepr if instruction.opname == "BINARY_OP" else old_names.get(instruction.opname)) in symbols
+
+
+def _stores_a_sum(steps: Sequence[Step], at: int) -> bool:
+    return (
+        steps[at].opname == "STORE_ATTR"
+        and steps[at - 1].opname in ("SWAP", "ROT_TWO")
+        and _is_binary(steps[at - 2], "+=", "-=")
+    )
+
+
+def _loads_to_add(steps: Sequence[Step], at: int) -> bool:
+    """In `x.name += y`, `x` is duplicated just before the load. Nothing else compiles to that."""
+    if (steps[at - 1].opname, steps[at - 1].argval) not in (("COPY", 1), ("DUP_TOP", None)):
+        return False
+    stores = (
+        i for i in range(at, len(steps)) if (steps[i].opname, steps[i].argval) == ("STORE_ATTR", steps[at].argval)
+    )
+    return (store := next(stores, None)) is not None and _stores_a_sum(steps, store)
+
+
+def _adds_to_global(steps: Sequence[Step], at: int) -> bool:
+    """Whether `name += constant` or `name += variable` starts here."""
+    found = steps[at : at + 4] if at >= 0 else []
+    return (
+        len(found) == 4
+        and (found[0].opname, found[3].opname, found[3].argval) == ("LOAD_GLOBAL", "STORE_GLOBAL", found[0].argval)
+        and found[1].opname.startswith(_SIMPLE_LOADS)
+        and _is_binary(found[2], "+=", "-=")
+    )
+
+
+def _attribute(steps: Sequence[Step], at: int) -> Access:
+    step, before = steps[at], steps[at - 1]
+    if step.argval in _REFLECTIVE_METHODS:
+        return Access(Kind.REFLECTION, step.argval)
+    if step.argval == "__dict__":
+        variables = before.argval if isinstance(before.argval, tuple) else (before.argval,)
+        is_local = "LOAD_FAST" in before.opname or before.opname == "LOAD_DEREF"
+        return Access(Kind.ALL_ATTRIBUTES, variables[-1] if is_local else "")
+    adds = _stores_a_sum(steps, at) or (step.opname == "LOAD_ATTR" and _loads_to_add(steps, at))
+    return Access(Kind.ADDITION if adds else Kind.ATTRIBUTE, step.argval)
+
+
+def _access(steps: Sequence[Step], at: int) -> Access | None:
+    step = steps[at]
+    if step.opname in (*_ATTRIBUTE_LOADS, "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"):
+        return _attribute(steps, at)
+    if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"):
+        if _adds_to_global(steps, at) or _adds_to_global(steps, at - 3):
+            return Access(Kind.GLOBAL_ADDITION, step.argval)
+        end = at + 1
+        while step.opname == "LOAD_GLOBAL" and steps[end].opname in _ATTRIBUTE_LOADS:
+            end += 1
+        return Access(
+            Kind.GLOBAL, step.argval, tuple(Use(steps[i].offsets, (_attribute(steps, i),)) for i in range(at + 1, end))
+        )
+    if step.opname == "IMPORT_NAME":
+        return Access(Kind.IMPORT, step.argval, level=steps[at - 2].argval)
+    if step.opname == "LOAD_CONST" and type(step.argval) is str:
+        return Access(Kind.STRING, step.argval)
+    return Access(Kind.ALL_ATTRIBUTES) if step.opname in ("MATCH_CLASS", "LOAD_NAME") else None
+
+
+def is_spied(access: Access) -> bool:
+    return access.kind is Kind.GLOBAL and access.name in SPIED_BUILTINS
+
+
+@functools.lru_cache(maxsize=4096)
+def uses(code: types.CodeType) -> dict[int, Use]:
+    """By offset."""
+    steps, found, follows_spy = _steps(code), {}, False
+    for at, step in enumerate(steps):
+        access = _access(steps, at)
+        accesses = (*[Access(Kind.AFTER_SPIED_LOAD)] * follows_spy, *filter(None, [access]))
+        follows_spy = (access is not None and is_spied(access)) or (follows_spy and step.opname == "JOIN")
+        found |= dict.fromkeys(step.offsets if accesses else (), Use(step.offsets, accesses))
+    return found
+
+
+def result_is_only_reduced(code: types.CodeType, offset: int) -> bool:
+    """Whether the call at the offset is followed by `% operand` or `& operand`, which is then its result's only use."""
+    steps = _steps(code)
+    at = next(at for at, step in enumerate(steps) if step.offsets and step.offsets[-1] > offset)
+    if not steps[at].opname.startswith(_SIMPLE_LOADS) or isinstance(steps[at].argval, tuple):
+        return False
+    at += 1
+    while steps[at].opname == "LOAD_ATTR":
+        at += 1
+    return _is_binary(steps[at], "%", "&")

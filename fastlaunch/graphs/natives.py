@@ -1,0 +1,148 @@
+"""Which native functions and classes are known to be harmless. Any other refuses a recording.
+
+Harmless means that it reads and changes nothing but its arguments, and that equal arguments give equal results.
+"""
+
+import functools
+import re
+import sys
+import threading
+import types
+from typing import Any
+
+import torch
+
+from fastlaunch.graphs import torch_internals
+
+# Guarded by value.
+VALUE_TYPES = frozenset([int, float, complex, str, bytes, range, slice, torch.device, torch.finfo, torch.iinfo])
+LOCKS = type(threading.Lock()), type(threading.RLock())
+"""A replay holds those that its call could reach."""
+# Never change, and are guarded by identity.
+_CONSTANT_TYPES = (
+    *(
+        type(None),
+        bool,
+        type(...),
+        type(NotImplemented),
+        types.CodeType,
+        types.GenericAlias,
+        types.UnionType,
+        re.Pattern,
+    ),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType),
+    *(types.MethodDescriptorType, types.ClassMethodDescriptorType),
+    *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme),
+)
+_CONSTANT_TYPE_NAMES = (
+    "_tuplegetter",
+    "_abc_data",
+    "TypeVar",
+    "ParamSpec",
+    "Union",
+    "_CudaDeviceProperties",
+    "itemgetter",
+)
+
+_FUNCTIONS = {
+    "builtins": """
+        abs all any ascii bin callable chr divmod format hex isinstance issubclass iter len max min next oct ord pow repr
+        round sorted sum
+    """,
+    "_abc": "_abc_instancecheck _abc_subclasscheck",
+    "_collections": "_count_elements",
+    "_functools": "reduce",
+    "_struct": "calcsize pack unpack",
+    "_typing": "_idfunc",
+    "posix": "fspath",
+    "sys": "intern",
+}
+_MODULES = ("math", "cmath", "_operator", "_bisect", "_heapq")
+_CLASS_MODULES = ("builtins", "collections", "_collections", "itertools", "types", "typing", "re", "_abc", "weakref")
+_CLASSES = ("partial", "_lru_cache_wrapper", "itemgetter", "ContextVar", "Token")
+# These read attributes that no instruction names.
+_REFLECTIVE_METHODS = ("__reduce__", "__reduce_ex__", "__getstate__", "__dir__", "__subclasses__", "__sizeof__")
+_NATIVE_MEMBERS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_HEAP_TYPE = 1 << 9
+
+
+def is_native_class(cls: type) -> bool:
+    members = vars(cls).values()
+    return not cls.__flags__ & _HEAP_TYPE or any(
+        (type(member) in _NATIVE_MEMBERS and member.__objclass__ is cls)
+        or (type(member) is types.BuiltinFunctionType and member.__self__ is cls)
+        or type(member).__name__ == "instancemethod"
+        for member in members
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def native_base(cls: type) -> type:
+    """The class that decides what an instance holds beside its attributes."""
+    return next(base for base in cls.__mro__ if base.__name__ != "Generic" and is_native_class(base))
+
+
+@functools.lru_cache(maxsize=1024)
+def slots_of(cls: type) -> list[Any]:
+    members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return [member for member in members if type(member) is types.MemberDescriptorType]
+
+
+def is_torchs(value: Any) -> bool:
+    return str(getattr(value, "__module__", "")).partition(".")[0] in ("torch", "pybind11_builtins")
+
+
+def is_constant(value: object) -> bool:
+    cls = type(value)
+    if cls is object or torch_internals.is_registered_operator(value):
+        return True
+    base = native_base(cls)
+    is_numpy_scalar = issubclass(base, getattr(sys.modules.get("numpy"), "number", ()))
+    is_native_enum = is_torchs(base) and hasattr(base, "__members__")
+    return base in _CONSTANT_TYPES or base.__name__ in _CONSTANT_TYPE_NAMES or is_numpy_scalar or is_native_enum
+
+
+def is_harmless_class(cls: type) -> bool:
+    """Whether code may have a native class. Calling it gives an object whose methods are judged as they are called."""
+    if is_torchs(cls):
+        return torch_internals.is_harmless_class(cls)
+    numpy = sys.modules.get("numpy")
+    is_numpys = numpy is not None and issubclass(cls, numpy.ndarray | numpy.generic | numpy.dtype)
+    return cls.__module__ in _CLASS_MODULES or cls.__name__ in _CLASSES or is_numpys
+
+
+def owner_of(function: Any) -> type | None:
+    """The native class of which a built-in function is a method, if it is one."""
+    owner = function.__self__
+    if owner is None or isinstance(owner, types.ModuleType) or function.__module__ is not None:
+        return None
+    return native_base(owner if isinstance(owner, type) and not hasattr(type, function.__name__) else type(owner))
+
+
+def belongs_to_torch(function: Any) -> bool:
+    is_static_method = function.__qualname__.startswith(f"{torch.Tensor.__base__.__name__}.")
+    return is_static_method or is_torchs(owner_of(function) or function) or torch_internals.is_operator(function)
+
+
+def is_harmless_function(function: Any) -> bool:
+    """For a built-in function or method."""
+    name, owner = function.__name__, owner_of(function)
+    if belongs_to_torch(function):
+        return name in torch_internals.HARMLESS_FUNCTIONS or owner in (torch.Size, torch.dtype)
+    if owner in LOCKS:  # only `with`, which is sure to leave the lock as it was
+        return name in ("__enter__", "__exit__")
+    if owner is None:
+        return function.__module__ in _MODULES or name in _FUNCTIONS.get(function.__module__, "").split()
+    return (owner.__module__ in _CLASS_MODULES or owner.__name__ in _CLASSES) and name not in (
+        *_REFLECTIVE_METHODS,
+        "cache_info",
+    )
+
+
+def name_of(value: Any) -> str:
+    """A function's or a class's name, or "a Name" for any other object."""
+    name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
+    if not isinstance(name, str):
+        return f"a {name_of(type(value))}"
+    module = getattr(value, "__module__", None)
+    return name if module in (None, "builtins") else f"{module}.{name}"

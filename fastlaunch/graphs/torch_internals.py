@@ -1,0 +1,377 @@
+"""What graphs take from torch outside its public interface. If any of it is missing, graphs run plainly."""
+
+import contextlib
+import ctypes
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+from fastlaunch import _launch, torch_private
+
+_C: Any = torch._C
+_REQUIRED = """
+    DisableTorchFunction _EnableTorchFunction _are_functorch_transforms_active _dispatch_keys _disabled_torch_function_impl
+    _dynamo.eval_frame.get_eval_frame_callback _dynamo.guards._empty_strided_cpu _dynamo.guards._empty_strided_cuda
+    _get_function_stack_at _increment_version _is_any_autocast_enabled _is_torch_function_enabled _is_tracing
+    _is_torch_function_all_disabled _jit_get_schemas_for_operator _len_torch_dispatch_stack _len_torch_function_stack
+    _pop_torch_function_stack _push_on_torch_function_stack _set_conj _set_neg _get_fp32_precision_getter
+    _get_sdp_priority_order _set_sdp_priority_order _VariableFunctions _nn _fft _linalg _special
+"""
+_REQUIRED_WITH_CUDA = """
+    _cuda_beginAllocateCurrentThreadToPool _cuda_endAllocateToPool _cuda_releasePool _cuda_synchronize _cuda_emptyCache
+"""
+_ODD_KEYS = "Python ZeroTensor Functionalize FuncTorchBatched FuncTorchGradWrapper NestedTensor Quantized"
+_IMPLEMENTATION_WORDS = 25  # a C++ tensor has at least this many, and its dispatch keys are among them
+
+Getter = Callable[[], Any]
+
+
+@functools.cache
+def why_unsupported() -> str | None:
+    """The first call also introduces torch to the core."""
+    names = _REQUIRED + _REQUIRED_WITH_CUDA * (torch.version.cuda is not None)
+    try:
+        operator.attrgetter(*names.split())(_C)
+        with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
+            _attach_tensor_reader()
+    except (AttributeError, TypeError, ValueError) as error:
+        return f"torch {torch.__version__} is not as fastlaunch expects ({error})"
+    _launch.configure_replayers(_mode_getters(), _C._len_torch_function_stack)
+    return None
+
+
+def _attach_tensor_reader() -> None:
+    def keys(tensor: Any) -> int:
+        return int(_C._dispatch_keys(tensor).raw_repr())
+
+    plain = torch.empty(1, dtype=torch.complex64, device="cpu")
+    access = torch_private.tensor_access()
+    sizes = [torch_private._address(torch, f"aoti_torch_get_storage_{name}") for name in ("offset", "size")]
+    if access is None or not all(sizes):
+        raise ValueError("its tensors cannot be read in C")
+    offsets = [
+        list((ctypes.c_uint64 * _IMPLEMENTATION_WORDS).from_address(tensor._cdata)).index(keys(tensor))
+        for tensor in (plain, plain.conj())
+    ]
+    if offsets[0] != offsets[1]:
+        raise ValueError("its dispatch keys cannot be found")
+    dense, *odd = (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in ["Dense", *_ODD_KEYS.split()])
+    requires_grad = vars(torch.Tensor.__base__)["requires_grad"]
+    _launch.attach_torch_for_graphs(access[0], 8 * offsets[0], dense, sum(odd), *sizes, requires_grad)
+
+
+@functools.cache
+def _obstacles() -> dict[str, Getter]:
+    """Each getter is false unless calls are being transformed or watched by something else."""
+    return {
+        "a torch dispatch mode is active": _C._len_torch_dispatch_stack,
+        "it is called under a torch.func transform": _C._are_functorch_transforms_active,
+        "torch.jit is tracing": _C._is_tracing,
+        "it is called under torch.compile": _C._dynamo.eval_frame.get_eval_frame_callback,
+        "forward-mode autograd is on": functools.partial(getattr, forward_ad, "_current_level"),
+    }
+
+
+def _mode_getters() -> tuple[Getter, ...]:
+    """A site's calls agree in all of these."""
+    modes = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype, _C._is_any_autocast_enabled
+    return *modes, *_obstacles().values()
+
+
+def read_modes() -> list[Any]:
+    return [getter() for getter in _mode_getters()]
+
+
+def is_any_autocast_enabled() -> bool:
+    return bool(_C._is_any_autocast_enabled())
+
+
+def function_modes() -> list[Any]:
+    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+
+
+def default_device_of(modes: Sequence[Any]) -> Any:
+    """The device, if all that the function modes do is set the default one; else None."""
+    return modes[-1].device if all(type(mode) is DeviceContext for mode in modes) else None
+
+
+def why_not_now() -> str | None:
+    """Whether the calling thread's modes rule a recording out."""
+    for reason, getter in _obstacles().items():
+        if getter() not in (None, False, -1):
+            return reason
+    if (modes := function_modes()) and default_device_of(modes) is None:
+        return "a torch function mode is active"
+    return None if _C._is_torch_function_enabled() else "torch functions are disabled"
+
+
+# Flags that choose kernels or that a function may read. Each is named as torch's own getter is.
+
+_AUTOCAST = [
+    *((name, device) for name in ("is_autocast_enabled", "get_autocast_dtype") for device in ("cuda", "cpu")),
+    ("is_autocast_cache_enabled",),
+]
+_ATTENTION_SETTERS = {
+    "_get_flash_sdp_enabled": "_set_sdp_use_flash",
+    "_get_mem_efficient_sdp_enabled": "_set_sdp_use_mem_efficient",
+    "_get_math_sdp_enabled": "_set_sdp_use_math",
+    "_get_cudnn_sdp_enabled": "_set_sdp_use_cudnn",
+    "_get_overrideable_sdp_enabled": "_set_sdp_use_overrideable",
+    "_get_sdp_priority_order": "_set_sdp_priority_order",
+}
+_FLAGS: dict[str, Sequence[tuple[str, ...]]] = {
+    "autocast": _AUTOCAST,
+    "any": [("_get_deterministic_algorithms",)],
+    "blas": [
+        ("_get_fp32_precision_getter", "cuda", "matmul"),
+        *((f"_get_cublas_allow_{what}_reduced_precision_reduction",) for what in ("fp16", "bf16")),
+        ("_get_cublas_allow_fp16_accumulation",),
+        ("_get_blas_preferred_backend",),
+        ("_get_sm_carveout_experimental",),
+    ],
+    "cudnn": [
+        *(("_get_fp32_precision_getter", "cuda", what) for what in ("conv", "rnn")),
+        *((f"_get_cudnn_{what}",) for what in ("enabled", "benchmark", "deterministic")),
+    ],
+    "attention": [(name,) for name in (*_ATTENTION_SETTERS, "_get_math_sdp_allow_fp16_bf16_reduction")],
+    "linalg": [("_get_linalg_preferred_backend",)],
+}
+# Getters of the same flags by other names.
+_ALIASES = {
+    "_get_cublas_allow_tf32": "blas",
+    "_get_float32_matmul_precision": "blas",
+    "_get_cudnn_allow_tf32": "cudnn",
+}
+_GROUP_OF = {flag[0]: group for group, flags in _FLAGS.items() for flag in flags} | _ALIASES
+# Asking or setting these changes nothing that lasts, or nothing that a recording does not check.
+_HARMLESS = """
+    is_grad_enabled _set_grad_enabled is_inference_mode_enabled get_default_dtype _is_any_autocast_enabled
+    set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled autocast_increment_nesting
+    autocast_decrement_nesting clear_autocast_cache _is_autocast_available _get_privateuse1_backend_name
+    _get_tracing_state _is_tracing _are_functorch_transforms_active unwrap_if_dead _log_api_usage_once
+    _cuda_getDevice _cuda_exchangeDevice _cuda_maybeExchangeDevice _cuda_getDeviceCount _cuda_isInBadFork
+    _cuda_isCurrentStreamCapturing _len_torch_dispatch_stack _get_dispatch_mode _accelerator_getAccelerator
+    set_eval_frame get_eval_frame_callback set_eval_frame_override _is_torch_function_mode_enabled
+    _is_fwd_grad_enabled _is_functional_tensor apply __enter__ __exit__ _is_view_replay_enabled
+"""
+HARMLESS_FUNCTIONS = frozenset([*_HARMLESS.split(), *_GROUP_OF, *_ATTENTION_SETTERS.values()])
+MODE_QUERIES = frozenset(
+    [
+        "_has_torch_function",
+        "_has_torch_function_unary",
+        "_has_torch_function_variadic",
+        "_is_torch_function_mode_enabled",
+    ]
+)
+
+
+def flag_groups(getter: str) -> set[str]:
+    """The groups of flags that a call of this function of torch's may read."""
+    return (
+        {"blas", "cudnn"}
+        if getter == "_get_fp32_precision_getter"
+        else {_GROUP_OF[getter]}
+        if getter in _GROUP_OF
+        else set()
+    )
+
+
+def read_flags() -> dict[str, list[tuple[Getter, Any]]]:
+    """Each group's (getter, value) pairs."""
+    return {group: [(getter, getter()) for getter in getters] for group, getters in _flag_getters().items()}
+
+
+@functools.cache
+def _flag_getters() -> dict[str, list[Getter]]:
+    return {
+        group: [
+            functools.partial(getattr(_C, name), *args) if args else getattr(_C, name)
+            for name, *args in flags
+            if hasattr(_C, name)
+        ]
+        for group, flags in _FLAGS.items()
+    }
+
+
+def attention_flags() -> dict[str, Any]:
+    return {name: getattr(_C, name)() for name in _ATTENTION_SETTERS if hasattr(_C, name)}
+
+
+@contextlib.contextmanager
+def attention_flags_as(flags: dict[str, Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for name, before in attention_flags().items():
+            if before != flags[name]:
+                setter = getattr(_C, _ATTENTION_SETTERS[name])
+                setter(flags[name])
+                undo.callback(setter, before)
+        yield
+
+
+# Torch function modes
+
+
+def without_torch_function() -> Any:
+    return _C.DisableTorchFunction()
+
+
+def with_torch_function() -> Any:
+    return _C._EnableTorchFunction()
+
+
+def push_mode(mode: Any) -> None:
+    _C._push_on_torch_function_stack(mode)
+
+
+def pop_mode() -> None:
+    _C._pop_torch_function_stack()
+
+
+def overrides_torch_function(cls: type) -> bool:
+    return cls is not torch.Tensor and cls.__torch_function__ is not _C._disabled_torch_function_impl  # type: ignore[attr-defined]
+
+
+def is_operator(function: Any) -> bool:
+    """Whether it is a built-in function of torch's that reports itself to function modes."""
+    owner, name = function.__self__, function.__name__
+    spaces = _C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special
+    return isinstance(owner, torch.Tensor) or (
+        name != "__new__" and any(getattr(space, name, None) == function for space in spaces)
+    )
+
+
+# Operators and tensors
+
+
+def is_registered_operator(value: object) -> bool:
+    return isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def qualified_name(function: Any) -> tuple[str, str]:
+    """The namespace and the name of an operator. Built-in functions count as ATen's."""
+    if not is_registered_operator(function):
+        return "aten", function.__name__
+    namespace, _, name = getattr(function, "overloadpacket", function)._qualified_op_name.partition("::")
+    return namespace, name
+
+
+@functools.cache
+def _written_arguments(name: str) -> list[tuple[int, Any]]:
+    return [
+        (position, argument)
+        for schema in _C._jit_get_schemas_for_operator(f"aten::{name}")
+        for position, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+@functools.cache
+def writes_later_arguments(name: str) -> bool:
+    """Whether an ATen operator of this name writes to any positional argument after its first."""
+    return any(position and not argument.kwarg_only for position, argument in _written_arguments(name))
+
+
+@functools.cache
+def output_keywords(name: str) -> frozenset[str]:
+    return frozenset(["out", *(argument.name for _, argument in _written_arguments(name) if argument.kwarg_only)])
+
+
+def trusted_code() -> set[Any]:
+    """Python code of torch's whose reads and writes the guards cover without following it."""
+    module, operators = torch.nn.Module, torch._ops
+    functions = (
+        *(module.__getattr__, module.__setattr__, torch.Tensor.__hash__),
+        *(operators.OpOverload.__call__, operators.OpOverloadPacket.__call__, operators.OpOverloadPacket.__getattr__),
+        *(torch.cuda.is_available, torch.cuda.device_count, torch.cuda.get_device_properties, torch.cuda._lazy_init),
+        torch.cuda.is_bf16_supported,
+    )
+    return {getattr(function, "__wrapped__", function).__code__ for function in functions}
+
+
+def why_not_follow(code: Any) -> str | None:
+    """For torch's code that must not run with a function mode of ours in place."""
+    if code.co_filename.endswith("_dynamo/eval_frame.py") and code.co_name == "compile_wrapper":
+        return "it calls a function that torch.compile has compiled"
+    return "it sets the default device" if code is DeviceContext.__init__.__code__ else None
+
+
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")  # where a Module's `__getattr__` and `__setattr__` look
+AUTOGRAD_FUNCTION_MEMBERS = ("forward", "setup_context", "_backward_cls")  # what `Function.apply` reads in C
+
+
+def is_harmless_class(cls: type) -> bool:
+    """Torch's native context managers switch its dispatch, and no event reports that they are entered."""
+    return cls in (_C._InferenceMode, torch.device) or not hasattr(cls, "__enter__")
+
+
+def call_without_compilation(module: Any) -> Any:
+    """What `Module.__call__` calls if nothing has been put before it."""
+    return module._call_impl
+
+
+def storage_id(storage: Any) -> int:
+    return int(storage._cdata)
+
+
+def version_of(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def is_view(tensor: Any) -> bool:
+    return bool(tensor._is_view())
+
+
+def base_of(tensor: Any) -> Any:
+    return tensor._base
+
+
+def version_bumper() -> Callable[[Sequence[Any]], None]:
+    return _C._increment_version  # type: ignore[no-any-return]
+
+
+def set_lazy_bits(tensor: Any, conjugate: bool, negative: bool) -> Any:
+    _C._set_conj(tensor, conjugate)
+    _C._set_neg(tensor, negative)
+    return tensor
+
+
+def allocator(device: Any) -> Callable[..., Any]:
+    """`(shape, strides, dtype)`. Inductor's own code allocates with it, in half the time of `torch.empty_strided`."""
+    return getattr(_C._dynamo.guards, f"_empty_strided_{device.type}")  # type: ignore[no-any-return]
+
+
+# Memory pools and the device
+
+
+@contextlib.contextmanager
+def allocating_from(device: int, pool: Any, keep: bool = False) -> Iterator[None]:
+    """For this thread. A pool lasts until each use with `keep` has been ended by `release_pool`."""
+    _C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+    try:
+        yield
+    finally:
+        _C._cuda_endAllocateToPool(device, pool)
+        if not keep:
+            release_pool(device, pool)
+
+
+def release_pool(device: int, pool: Any) -> None:
+    _C._cuda_releasePool(device, pool)
+
+
+def abandon_capture(device: int, pool: Any) -> None:
+    """After `CUDAGraph.capture_end` has failed, which leaves its allocations going to the pool."""
+    with contextlib.suppress(RuntimeError):
+        _C._cuda_endAllocateToPool(device, pool)
+
+
+def wrap_device_waits(wrap: Callable[[Any], Any]) -> None:
+    """Wrap torch's functions that wait for the whole device."""
+    for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache"):
+        if hasattr(_C, name):
+            setattr(_C, name, wrap(getattr(_C, name)))
