@@ -29,9 +29,7 @@ class Kind(enum.Enum):
     STRING = enum.auto()
     """A constant, which may name a module."""
     ALL_ATTRIBUTES = enum.auto()
-    """Of the local variable `name`. Without a name, of any object."""
-    REFLECTION = enum.auto()
-    """A method that takes an attribute's name, called on one of the frame's objects."""
+    """Of the objects in the local `variables`. Without any, of every object."""
     AFTER_SPIED_LOAD = enum.auto()
 
 
@@ -41,6 +39,7 @@ class Access:
     name: str = ""
     path: tuple["Use", ...] = ()
     """For a global: the attribute loads that follow it directly."""
+    variables: tuple[str, ...] = ()
     level: int = 0
     """Of an import."""
 
@@ -108,22 +107,40 @@ def _adds_to_global(steps: Sequence[Step], at: int) -> bool:
     )
 
 
-def _attribute(steps: Sequence[Step], at: int) -> Access:
-    step, before = steps[at], steps[at - 1]
-    if step.argval in _REFLECTIVE_METHODS:
-        return Access(Kind.REFLECTION, step.argval)
-    if step.argval == "__dict__":
-        variables = before.argval if isinstance(before.argval, tuple) else (before.argval,)
-        is_local = "LOAD_FAST" in before.opname or before.opname == "LOAD_DEREF"
-        return Access(Kind.ALL_ATTRIBUTES, variables[-1] if is_local else "")
+def _loaded_variables(step: Step) -> tuple[str, ...]:
+    """From Python 3.13, one instruction can name two."""
+    if "LOAD_FAST" not in step.opname and step.opname != "LOAD_DEREF":
+        return ()
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+
+
+def _reflected_variables(code: types.CodeType, steps: Sequence[Step], at: int) -> tuple[str, ...]:
+    """Which object is meant by `x.__dict__`, `super().__setattr__(...)` or `object.__setattr__(x, ...)`."""
+    owner = _loaded_variables(steps[at - 1])[-1:]
+    if steps[at].argval == "__dict__" or steps[at].opname == "LOAD_SUPER_ATTR":
+        return owner
+    if steps[at - 1].opname.startswith("CALL"):
+        return code.co_varnames[:1] if (steps[at - 2].opname, steps[at - 2].argval) == ("LOAD_GLOBAL", "super") else ()
+    first = _loaded_variables(steps[at + 1])
+    is_whole_argument = len(first) == 2 or (
+        steps[at + 2].opname.startswith(_SIMPLE_LOADS) and steps[at + 3].opname.startswith(_SIMPLE_LOADS + ("CALL",))
+    )
+    is_of_a_class = steps[at - 1].opname in ("LOAD_GLOBAL", "LOAD_DEREF") and "object" in steps[at - 1].argval
+    return (*owner, *first[:1]) if is_whole_argument and first and (owner or is_of_a_class) else ()
+
+
+def _attribute(code: types.CodeType, steps: Sequence[Step], at: int) -> Access:
+    step = steps[at]
+    if step.argval in _REFLECTIVE_METHODS or step.argval == "__dict__":
+        return Access(Kind.ALL_ATTRIBUTES, step.argval, variables=_reflected_variables(code, steps, at))
     adds = _stores_a_sum(steps, at) or (step.opname == "LOAD_ATTR" and _loads_to_add(steps, at))
     return Access(Kind.ADDITION if adds else Kind.ATTRIBUTE, step.argval)
 
 
-def _access(steps: Sequence[Step], at: int) -> Access | None:
+def _access(code: types.CodeType, steps: Sequence[Step], at: int) -> Access | None:
     step = steps[at]
     if step.opname in (*_ATTRIBUTE_LOADS, "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"):
-        return _attribute(steps, at)
+        return _attribute(code, steps, at)
     if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"):
         if _adds_to_global(steps, at) or _adds_to_global(steps, at - 3):
             return Access(Kind.GLOBAL_ADDITION, step.argval)
@@ -131,7 +148,9 @@ def _access(steps: Sequence[Step], at: int) -> Access | None:
         while step.opname == "LOAD_GLOBAL" and steps[end].opname in _ATTRIBUTE_LOADS:
             end += 1
         return Access(
-            Kind.GLOBAL, step.argval, tuple(Use(steps[i].offsets, (_attribute(steps, i),)) for i in range(at + 1, end))
+            Kind.GLOBAL,
+            step.argval,
+            tuple(Use(steps[i].offsets, (_attribute(code, steps, i),)) for i in range(at + 1, end)),
         )
     if step.opname == "IMPORT_NAME":
         return Access(Kind.IMPORT, step.argval, level=steps[at - 2].argval)
@@ -149,7 +168,7 @@ def uses(code: types.CodeType) -> dict[int, Use]:
     """By offset."""
     steps, found, follows_spy = _steps(code), {}, False
     for at, step in enumerate(steps):
-        access = _access(steps, at)
+        access = _access(code, steps, at)
         accesses = (*[Access(Kind.AFTER_SPIED_LOAD)] * follows_spy, *filter(None, [access]))
         follows_spy = (access is not None and is_spied(access)) or (follows_spy and step.opname == "JOIN")
         found |= dict.fromkeys(step.offsets if accesses else (), Use(step.offsets, accesses))

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import operator
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -124,17 +123,9 @@ def _of_dict(node: Node, found: State) -> Iterator[Change]:
             changes.append(Addition(node, key, new - old))
         elif is_used and not is_same(old, new):
             changes.append(Store(node, key, new))
-        elif found.uses_reflection and not is_same(old, new) and not _is_library_bookkeeping(owner):
-            raise Refusal(f"it sets the attribute {key} by a computed name", may_pass=True)
     is_changed = any(not isinstance(change, Addition) or change.amount for change in changes)
     if is_changed and isinstance(owner, type):
         raise Refusal(f"it changes the class {owner.__name__}", may_pass=True)
     if changes and isinstance(changes[0], Refill) and isinstance(node.value, collections.OrderedDict):
         changes[0].contents = dict(collections.OrderedDict.items(node.value))
     yield from changes
-
-
-def _is_library_bookkeeping(owner: Any) -> bool:
-    return isinstance(owner, types.ModuleType) or any(
-        cls.__module__.startswith("triton.") for cls in type(owner).__mro__
-    )

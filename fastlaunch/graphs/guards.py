@@ -109,7 +109,7 @@ class Compiler:
 
     def _visit(self, value: Any, register: Register, in_class: bool = False) -> None:
         node = self._state.nodes.get(id(value))
-        if type(value) in natives.VALUE_TYPES:
+        if natives.is_value(value):
             self._step(Op.OP_EQUALS, register, value)
         elif node is None or node.is_constant:
             self._step(Op.OP_IS, register, value)

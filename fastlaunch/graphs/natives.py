@@ -3,6 +3,7 @@
 Harmless means that it reads and changes nothing but its arguments, and that equal arguments give equal results.
 """
 
+import dataclasses
 import functools
 import re
 import sys
@@ -94,12 +95,19 @@ def is_torchs(value: Any) -> bool:
 
 def is_constant(value: object) -> bool:
     cls = type(value)
-    if cls is object or torch_internals.is_registered_operator(value):
+    if cls in (object, dataclasses.Field) or torch_internals.is_registered_operator(value):
         return True
     base = native_base(cls)
     is_numpy_scalar = issubclass(base, getattr(sys.modules.get("numpy"), "number", ()))
     is_native_enum = is_torchs(base) and hasattr(base, "__members__")
     return base in _CONSTANT_TYPES or base.__name__ in _CONSTANT_TYPE_NAMES or is_numpy_scalar or is_native_enum
+
+
+def is_value(value: object) -> bool:
+    """Whether it is guarded by equality."""
+    if type(value) is tuple:
+        return all(part is None or type(part) is bool or is_value(part) for part in value)
+    return type(value) in VALUE_TYPES
 
 
 def is_harmless_class(cls: type) -> bool:

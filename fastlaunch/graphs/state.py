@@ -119,7 +119,6 @@ class State:
         self.caches: list[Cache] = []
         self.tensors: dict[int, tuple[Any, bytes, int]] = {}
         """Each with its signature and version."""
-        self.uses_reflection = False
         self.tuners: list[Any] = []
         self.locks: list[Any] = []
         self._queue: list[Any] = []
@@ -185,6 +184,8 @@ class State:
         node = self.nodes.get(id(value))
         if node is not None and node.attributes is not None:
             self.reach(node.attributes.value)
+        for slot in natives.slots_of(type(value)) if node is not None else ():
+            self.use_attribute(slot.__name__, None)
 
     def open_everything(self) -> None:
         self._opens_everything = True
@@ -302,7 +303,7 @@ class State:
         if cls is not base:
             self._queue.append(cls)
             for slot in natives.slots_of(cls):
-                self._get(node, f".{slot.__name__}", slot.__get__, setter=slot.__set__)
+                self._when_used(slot.__name__, functools.partial(self._get_slot, node, slot))
         if cls.__dictoffset__ and cls is not collections.OrderedDict:
             self._add_instance_dict(node)
         return kernels.describe(self, node)
@@ -311,6 +312,9 @@ class State:
         self._add_attributes(node, _launch.attributes_of(node.value))
         if self._opens_everything or isinstance(node.value, types.SimpleNamespace):  # which compares and prints them
             self._queue.append(_launch.attributes_of(node.value))
+
+    def _get_slot(self, node: Node, slot: Any) -> None:
+        self._get(node, f".{slot.__name__}", slot.__get__, setter=slot.__set__)
 
     def _describe_class(self, node: Node, cls: type) -> None:
         node.is_constant = True

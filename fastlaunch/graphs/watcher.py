@@ -214,9 +214,11 @@ class Watcher(EventSource):
                 name = importlib.util.resolve_name("." * access.level + access.name, frame.f_globals.get("__package__"))
                 state.reach(*(state.use_global(sys.modules, module, None) for module in (name, name.partition(".")[0])))
             elif access.kind is Kind.ALL_ATTRIBUTES:
-                state.open(frame.f_locals.get(access.name)) if access.name else state.open_everything()
-            elif access.kind is Kind.REFLECTION:
-                self._use_reflection(frame, access.name)
+                state.use_attribute(access.name, None)
+                for variable in access.variables:
+                    state.open(frame.f_locals.get(variable))
+                if not access.variables:
+                    state.open_everything()
 
     def _use_global(self, frame: types.FrameType, access: Access, to_do: dict[int, Use]) -> None:
         state, name, place = self.state, access.name, place_of(frame)
@@ -240,15 +242,6 @@ class Watcher(EventSource):
                 to_do.pop(offset, None)
         if type(value) is types.ModuleType:
             state.reach(value)
-
-    def _use_reflection(self, frame: types.FrameType, method: str) -> None:
-        self.state.use_attribute(method, None)
-        self.state.uses_reflection |= method != "__getattribute__"
-        for value in list(frame.f_locals.values()):
-            self.state.open(value)
-        for constant in frame.f_code.co_consts:
-            if type(constant) is str and constant.isidentifier():
-                self.state.use_attribute(constant, place_of(frame))
 
     def _remove_spy(self) -> None:
         if self._spy_in_place is not None:
@@ -330,7 +323,7 @@ def _ignore(*_: object) -> None:
 
 
 def _is_looked_at_each_time(access: Access) -> bool:
-    return bytecode.is_spied(access) or access.kind in (Kind.AFTER_SPIED_LOAD, Kind.ALL_ATTRIBUTES, Kind.REFLECTION)
+    return bytecode.is_spied(access) or access.kind in (Kind.AFTER_SPIED_LOAD, Kind.ALL_ATTRIBUTES)
 
 
 def _enter_own_code(code: types.CodeType) -> bool:

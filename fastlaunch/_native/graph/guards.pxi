@@ -264,10 +264,20 @@ cpdef bint is_same_value(value, expected) except -1:
     cdef double[2] numbers
     if type(value) is not type(expected):
         return False
+    if type(value) is tuple:
+        return len(value) == len(expected) and are_same_values(value, expected)
     if type(value) is not float:
         return value == expected
     numbers[0], numbers[1] = value, expected
     return memcmp(numbers, numbers + 1, 8) == 0
+
+
+cdef bint are_same_values(tuple values, tuple expected) except -1:
+    cdef Py_ssize_t i
+    for i in range(len(values)):
+        if not is_same_value(values[i], expected[i]):
+            return False
+    return True
 
 
 cdef bint run_getter(Guards self, Guard* guard, PyObject* value, Frame* frame) except -1:
