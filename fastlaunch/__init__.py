@@ -9,17 +9,20 @@ from fastlaunch.dropin import Status, install, status, uninstall
 if TYPE_CHECKING:
     from fastlaunch.arrays import pointer
     from fastlaunch.graphs import Graph, NotReplayable, graph
-    from fastlaunch.prepared import Kernel, load, prepare
+    from fastlaunch.prepared import Kernel, Module, Variable, load, load_module, prepare
 
 __all__ = [
     "Graph",
     "Kernel",
     "KernelStats",
+    "Module",
     "NotReplayable",
     "Status",
+    "Variable",
     "graph",
     "install",
     "load",
+    "load_module",
     "pointer",
     "prepare",
     "reset_stats",
@@ -31,7 +34,7 @@ __all__ = [
 # These import Triton and cuda-python, so they wait until they are asked for.
 _LATE = {
     "pointer": "arrays",
-    **dict.fromkeys(("Kernel", "load", "prepare"), "prepared"),
+    **dict.fromkeys(("Kernel", "Module", "Variable", "load", "load_module", "prepare"), "prepared"),
     **dict.fromkeys(("Graph", "NotReplayable", "graph"), "graphs"),
 }
 

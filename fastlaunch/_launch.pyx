@@ -11,6 +11,7 @@ import threading
 from fastlaunch import errors, torch_private
 
 cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.dict cimport PyDict_Copy
 from cpython.float cimport PyFloat_AsDouble
 from cpython.long cimport PyLong_AsLongLong, PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLong
@@ -48,6 +49,7 @@ include "_native/args/pack.pxi"
 
 include "_native/submit/spec.pxi"
 include "_native/submit/scratch.pxi"
+include "_native/submit/capturing.pxi"
 include "_native/submit/ordering.pxi"
 include "_native/submit/packed.pxi"
 
@@ -62,8 +64,13 @@ cdef int launch(LaunchSpec spec, Request* request, PyObject** values, Py_ssize_t
     cdef int i
     cdef bint empty = set_grid_and_stream(spec, request, &config)
     begin_packing(&packing, <ParamLayout>layout, alloca((<ParamLayout>layout).space))
-    if unlikely(spec.has_scratch or request.enter_hook != NULL or request.overrides != NULL or any_thread_intercepts()):
-        before_packing(spec, request, &config, &packing, &scratch, &packed)
+    if unlikely(spec.has_prelude or request.enter_hook != NULL or request.overrides != NULL or any_thread_intercepts()):
+        if likely(not needs_more_than_guard(spec, request)):
+            notice_capture(spec, request.stream)
+        else:
+            if spec.check_writes is not None:
+                guard_launch(spec, request, values, count)
+            before_packing(spec, request, &config, &packing, &scratch, &packed)
 
     packing.frame = request.frame
     if unlikely(not (<ParamLayout>layout).required <= count <= (<ParamLayout>layout).most):
@@ -102,7 +109,7 @@ cdef inline int call_driver(LaunchSpec spec, LaunchConfig* config, void** params
 
 cdef int call_driver_in_order(LaunchSpec spec, LaunchConfig* config, void** params, Request* request) except -1:
     cdef void** others = <void**>alloca(request.frame.to_order.size * sizeof(void*))
-    cdef Py_ssize_t count = wait_for_producers(request, others)
+    cdef Py_ssize_t count = wait_for_producers(request, others, spec.layout.name)
     call_driver(spec, config, params)
     return make_producers_wait(request, others, count)
 
@@ -141,6 +148,18 @@ cdef int refuse_count(ParamLayout layout, Py_ssize_t count) except -1:
 cdef int call_hook(PyObject* hook, Request* request) except -1:
     (<object>hook)(<object>request.metadata)
     return 0
+
+
+cdef inline bint needs_more_than_guard(LaunchSpec spec, Request* request) noexcept:
+    return spec.has_scratch or request.enter_hook != NULL or request.overrides != NULL or any_thread_intercepts()
+
+
+cdef int guard_launch(LaunchSpec spec, Request* request, PyObject** values, Py_ssize_t count) except -1:
+    """See `LaunchSpec.guard`."""
+    if request.overrides != NULL and (<LaunchOverrides>request.overrides).has_read_only:
+        request.reading.kinds = NULL
+        spec.check_writes(as_tuple(values, count))
+    return notice_capture(spec, request.stream) if on_capture_of(request) == NULL else 0
 
 
 cdef int before_packing(LaunchSpec spec, Request* request, LaunchConfig* config, Packing* packing, PyObject*** scratch,
@@ -184,7 +203,9 @@ include "_native/triton/heuristics.pxi"
 include "_native/triton/autotuner.pxi"
 include "_native/triton/entry.pxi"
 
+include "_native/prepared/params.pxi"
 include "_native/prepared/handle.pxi"
+include "_native/prepared/unchanged.pxi"
 include "_native/prepared/bound.pxi"
 
 include "_native/graph/replay.pxi"

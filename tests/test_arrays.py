@@ -1,5 +1,6 @@
 """Other libraries' arrays and streams."""
 
+import functools
 import sys
 import weakref
 from types import ModuleType, SimpleNamespace
@@ -12,14 +13,22 @@ from cuda.bindings.driver import CUstream
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import fastlaunch
+from fastlaunch.testing import Buffer
 
-from kernels import OUT, X, add, anything, descriptor
+from binaries import SIGNATURE, saxpy_cubin
+from kernels import OUT, X, add, anything, copy_tile, descriptor, made_from, tuned
 from oracle import same_launches
 
 
 class Interface:
-    def __init__(self, address=0x1000, stream=None, typestr="<f4", shape=(8,), strides=None):
-        fields = {"data": (address, False), "shape": shape, "strides": strides, "typestr": typestr, "stream": stream}
+    def __init__(self, address=0x1000, stream=None, typestr="<f4", shape=(8,), strides=None, read_only=False):
+        fields = {
+            "data": (address, read_only),
+            "shape": shape,
+            "strides": strides,
+            "typestr": typestr,
+            "stream": stream,
+        }
         self.__cuda_array_interface__ = {"version": 3, **fields}
 
 
@@ -209,3 +218,135 @@ def test_descriptors_can_be_made_from_any_array(driver):
 def test_a_bad_pointer(args, kind, words):
     with pytest.raises(kind, match=words):
         fastlaunch.pointer(*args)
+
+
+class Copying(DLPack):
+    def __dlpack__(self, stream, **version):
+        if self.legacy and version:
+            raise TypeError("unexpected keyword")
+        return self.array.copy().__dlpack__()
+
+
+class CopyingAndSayingSo(DLPack):
+    def __dlpack__(self, stream, **version):
+        return self.array.__dlpack__(max_version=(1, 0), copy=True)
+
+
+@pytest.mark.parametrize(("producer", "legacy"), [(Copying, False), (Copying, True), (CopyingAndSayingSo, False)])
+def test_a_dlpack_export_that_is_a_copy_is_refused(driver, handle, producer, legacy):
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"add: argument 'out': .* is a copy"):
+            handle[(1,)](X, X, producer(np.zeros(8, np.float32), legacy), 8)
+    assert driver.take() == []
+
+
+def frozen(shape=(8,), dtype=np.float32):
+    array = np.zeros(shape, dtype)
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    "make",
+    [frozen, lambda: fastlaunch.pointer(frozen()), lambda: Interface(read_only=True), lambda: DLPack(frozen())],
+    ids=["numpy", "pointer", "interface", "dlpack"],
+)
+def test_a_read_only_array_is_an_input_and_no_output(driver, torch, make):
+    x, array = torch.empty(8), make()
+    handles = [
+        fastlaunch.prepare(triton.jit(add), x, x, x, 8),
+        fastlaunch.load(triton.jit(add).warmup(Buffer(tl.float32, 4), X, Buffer(tl.float32, 4), 8, grid=(1,))),
+    ]
+    for handle in handles * 2:
+        handle[(1,)](x, x, x, 8)
+        for launch in (handle[(1,)], functools.partial(handle.bind, (1,))):
+            with pytest.raises(ValueError, match="add: argument 'out': the array is read-only"):
+                launch(x, x, array, 8)
+        handle[(1,)](array, x, x, 8)
+    assert len(driver.take()) == 8
+
+    with pytest.raises(ValueError, match=r"saxpy: argument 'arg1': the array is read-only.*\*kfp32"):
+        fastlaunch.load(saxpy_cubin(), "saxpy", SIGNATURE, 32)[(1,)](1, array, x, 8)
+    fastlaunch.load(saxpy_cubin(), "saxpy", ["fp32", "*kvoid", "*fp32", "i32"], 32)[(1,)](1, array, x, 8)
+    assert len(driver.take()) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "written"),
+    [
+        ("tl.atomic_add(b, tl.load(a))", "b"),
+        ("for i in range(n): tl.store(b, tl.load(a)); a += n; b += n", "b"),
+        ("for i in range(n): a, b = b + i, a + 1\n    tl.store(a, 1)", "ab"),
+        ("while n > 0: tl.store(a, tl.load(b)); a += n; b += n; n -= 3", "a"),
+        ("while n > 0: a += n; b += n; n -= 3\n    tl.store(b, tl.load(a))", "b"),
+        ("if n > 5: tl.debug_barrier(); a = b\n    tl.store(a, 1)", "ab"),
+        ("if n > 5: tl.debug_barrier(); a += 1; b += 2\n    tl.store(a, tl.load(b))", "a"),
+        ("tl.store((b.to(tl.int64) + n).to(a.dtype), tl.load(a))", "b"),
+    ],
+)
+def test_which_pointers_a_triton_kernel_may_write_through(driver, body, written):
+    handle, refused = fastlaunch.prepare(made_from("a, b, n", body), X, X, 7), ""
+    for name in "ab":
+        try:
+            handle[(1,)](**{"a": X, "b": X, "n": 7, name: Interface(read_only=True)})
+        except ValueError as error:
+            refused += name * (f"'{name}': the array is read-only" in str(error))
+    assert refused == written
+
+
+def test_a_read_only_array_is_safe_in_a_descriptor_and_from_tuning(driver):
+    array = fastlaunch.pointer(Interface(typestr="<f2", shape=(64, 64), read_only=True))
+    tile = TensorDescriptor.from_tensor(array, [16, 16])
+    handle = fastlaunch.prepare(triton.jit(copy_tile), tile, descriptor())
+    with pytest.raises(ValueError, match="'out': the array is read-only"):
+        handle[(1,)](descriptor(), tile)
+    for options in ({}, {"reset_to_zero": ["out"]}):
+        with pytest.raises(ValueError, match="read-only"):
+            fastlaunch.prepare(tuned(**options), X, X, Interface(read_only=True), 8, grid=(1,))
+        with pytest.raises(ValueError, match="read-only"):
+            fastlaunch.prepare(tuned(**options), X, X, X, 8)[(1,)](X, X, Interface(read_only=True), 8)
+    assert driver.take() == [] and driver.calls["cuMemsetD8Async"] == 0
+    handle[(1,)](tile, descriptor())
+    assert len(driver.take()) == 1
+
+
+def test_a_stride_must_be_a_multiple_of_the_element(driver, handle):
+    records = np.zeros(8, [("value", "<f4"), ("tag", "<i2")])
+    for array in (records["value"], Interface(strides=(6,))):
+        with pytest.raises(ValueError, match="add: argument 'y': a stride of 6 bytes"):
+            handle[(1,)](X, array, X, 8)
+    handle[(1,)](X, Interface(shape=(1, 8), strides=(6, 4)), X, 8)
+    assert len(driver.take()) == 1
+
+
+def test_a_pointer_refuses_a_tensor_whose_dtype_has_changed(driver, handle, torch):
+    tensor = torch.empty(8)
+    pointer = fastlaunch.pointer(tensor)
+    handle[(1,)](X, X, pointer, 8)
+    tensor.data = tensor.data.half()
+    with pytest.raises(TypeError, match=r"'out': the pointer is to fp32, and its array has become torch\.float16"):
+        handle[(1,)](X, X, pointer, 8)
+    assert len(driver.take()) == 1
+
+
+def test_a_void_pointer_takes_any_element_type(driver, cupy, torch):
+    waves, records, tensor = np.zeros(8, np.complex64), np.zeros(8, "f4,i2"), torch.zeros(8, dtype=torch.complex64)
+    cupy.ndarray.dtype = waves.dtype
+    arrays = [waves, DLPack(waves), records, Interface(typestr="|V12"), cupy.ndarray(), tensor]
+    saxpy = fastlaunch.load(saxpy_cubin(), "saxpy", ["fp32", "*void", "*fp32", "i32"], 32)
+    for array in arrays:
+        saxpy[(1,)](1, array, 0, 8)
+        saxpy.bind((1,), 1, array, 0, 8)()
+        with pytest.raises(TypeError, match="saxpy: argument 'arg2'"):
+            saxpy[(1,)](1, 0, array, 8)
+    addresses = [waves.ctypes.data] * 2 + [records.ctypes.data, 0x1000, 0x3000, tensor.data_ptr()]
+    assert [launch.integer(1) for launch in driver.launches[::2]] == addresses
+    assert driver.launches[::2] == driver.launches[1::2] and driver.launches[8].stream == 0x70
+
+
+def test_a_stream_of_torchs_device_neutral_class(driver, handle, torch, monkeypatch):
+    with pytest.raises(TypeError, match="'stream': expected a CUDA stream, got one of cpu"):
+        handle[(1,)](X, X, X, 8, stream=torch.Stream(device="cpu"))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda stream_id, **_: SimpleNamespace(cuda_stream=16 * stream_id))
+    handle[(1,)](X, X, X, 8, stream=torch.Stream(stream_id=5, device_index=0, device_type=1))
+    assert driver.take()[0].stream == 0x50

@@ -1,12 +1,11 @@
 """Each driver call fails in turn."""
 
-import gc
-
 import pytest
 import triton
 
 import fastlaunch
 
+from binaries import library_cubin, loaded_modules
 from kernels import OUT, X, Y, add, copy_tile, descriptor, made_from
 
 
@@ -44,17 +43,28 @@ def prepared():
 
 def loaded():
     compiled = made_from("n").warmup(5, grid=(1,))
-    return lambda: launch_twice(fastlaunch.load(compiled.kernel, "kernel", ["i32"], 128, shared_memory=60000), 5)
+    return lambda: launch_twice(fastlaunch.load(compiled.kernel, "kernel", ["i32:1"], 128, shared_memory=60000), 5)
+
+
+def module():
+    def run():
+        with fastlaunch.load_module(library_cubin()) as library:
+            counter = library.variable("counter", "int32")
+            counter.write(counter.read())
+            launch_twice(library.kernel("fill<float>", ["*fp32", "fp32"], 32), X, 1, stream=0x50)
+
+    return run
 
 
 # A failure to release something cannot be acted on, and error texts are asked for only after a failure.
-IGNORED = {"cuModuleUnload", "cuMemFree", "cuEventDestroy", "cuGetErrorString"}
+IGNORED = {"cuModuleUnload", "cuMemFree", "cuEventDestroy", "cuThreadExchangeStreamCaptureMode", "cuGetErrorString"}
 
 
-@pytest.mark.parametrize("make", [cold_and_warm, descriptors, tuning, prepared, loaded])
+@pytest.mark.parametrize("make", [cold_and_warm, descriptors, tuning, prepared, loaded, module])
 def test_a_failure_names_the_drivers_error_and_the_next_try_works(fast, make):
     make()()
     run = make()
+    loaded_modules(fast)  # what is waiting to be released would add calls of its own
     fast.reset()
     run()
     expected, counts = fast.take()[-1], {name: count for name, count in fast.calls.items() if name not in IGNORED}
@@ -62,6 +72,7 @@ def test_a_failure_names_the_drivers_error_and_the_next_try_works(fast, make):
     for name, count in counts.items():
         for after in sorted({0, 1 % count, count // 2, count - 1}):
             run = make()
+            loaded_modules(fast)
             fast.fail(name, 700, after)
             with pytest.raises(RuntimeError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
                 run()
@@ -70,8 +81,7 @@ def test_a_failure_names_the_drivers_error_and_the_next_try_works(fast, make):
 
 
 def test_a_module_whose_loading_failed_half_way_is_unloaded(fast):
-    gc.collect()
-    before = len(fast.modules)
+    before = loaded_modules(fast)
     fast.fail("cuFuncGetAttribute")
     with pytest.raises(RuntimeError):
         triton.jit(add)[(1,)](X, Y, OUT, 5)

@@ -14,6 +14,7 @@ import fastlaunch
 from fastlaunch.testing import Buffer
 
 import features
+from binaries import loaded_modules
 from kernels import OUT, X, Y, add, anything, copy_tile, copy_with_device_descriptor, descriptor, made_from, tuned
 from oracle import total
 
@@ -84,13 +85,12 @@ def test_dropped_kernels_are_freed(fast, long):
         return [weakref.ref(each) for each in (kernel, kernel.fn, compiled, compiled._run, handle, handle._latest)]
 
     triton.jit(add)
-    gc.collect()
-    count, modules = 1000 if long else 50, len(fast.modules)
+    count, modules = 1000 if long else 50, loaded_modules(fast)
     references = [reference for _ in range(count) for reference in launch_and_drop()]
     triton.jit(add)  # Triton keeps the last kernel of each name
     gc.collect()
     assert not any(reference() for reference in references)
-    assert len(fast.modules) - modules == (0 if features.UNLOADS_MODULES else count)
+    assert loaded_modules(fast) - modules == (0 if features.UNLOADS_MODULES else count)
 
 
 def test_no_argument_outlives_its_launch(fast, monkeypatch):

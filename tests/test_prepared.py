@@ -1,6 +1,5 @@
 """Prepared Triton kernels."""
 
-import gc
 import weakref
 
 import pytest
@@ -13,6 +12,7 @@ import fastlaunch
 from fastlaunch.testing import Buffer
 
 import features
+from binaries import loaded_modules
 from kernels import OUT, X, Y, add, anything, copy_tile, copy_with_device_descriptor, descriptor, made_from, tuned
 from oracle import total
 
@@ -188,8 +188,7 @@ def test_properties(driver):
 
 
 def test_close(driver):
-    gc.collect()
-    before = len(driver.modules)
+    before = loaded_modules(driver)
     with fastlaunch.prepare(triton.jit(add), X, Y, OUT, 5) as handle:
         saved = handle[(1,)]
         saved(X, Y, OUT, 16)
@@ -265,6 +264,88 @@ def test_bind_keeps_its_tensors_and_refuses_one_that_has_moved(driver, torch):
         bound()
     del bound
     assert len(driver.take()) == 1 and kept() is None
+
+
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, fastlaunch.pointer, lambda tensor: (1, (tensor,))])
+@pytest.mark.parametrize("subclass", [False, True])
+@pytest.mark.parametrize("change", ["dtype", "shape", "storage"])
+def test_bind_refuses_a_tensor_that_has_changed_at_the_same_address(driver, torch, wrap, subclass, change):
+    block = bytearray(256)
+    tensor = torch.frombuffer(block, dtype=torch.float32)
+    tensor = tensor.as_subclass(type("Subclass", (torch.Tensor,), {})) if subclass else tensor
+    address, original = tensor.data_ptr(), tensor.data
+    bound = fastlaunch.prepare(triton.jit(anything), wrap(tensor)).bind((1,), wrap(tensor))
+    bound()
+    if change == "storage":  # as after `untyped_storage().resize_`: the same shape over less memory
+        smaller = torch.frombuffer(block, dtype=torch.float32, count=8)
+        tensor.data = smaller.as_strided((64,), (0,))
+    else:
+        tensor.data = tensor.data.view(torch.int32) if change == "dtype" else tensor.data[:8]
+    assert tensor.data_ptr() == address
+    with pytest.raises(RuntimeError, match="anything: an array has changed its dtype or extent"):
+        bound()
+    tensor.data = original
+    bound()
+    assert len(driver.take()) == 2
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("hook", ["config", "pre-run"])
+def test_a_bound_launch_runs_the_hooks_that_triton_runs(driver, hook, when):
+    events, kernel = [], tuned()
+    driver.on_launch = lambda launch: events.append("launch")
+    handle = fastlaunch.prepare(kernel, X, Y, OUT, 5, grid=grid)
+    bound = handle.bind(grid, X, Y, OUT, 5)
+    if hook == "config":
+        kernel.configs[0].pre_hook = lambda arguments: events.append(arguments["out"])
+    else:
+        kernel.fn.add_pre_run_hook(lambda *args, **_: events.append(args[2]))
+    events.clear()
+    bound = handle.bind(grid, X, Y, OUT, 5) if when == "before" else bound
+    for _ in range(3):
+        bound()
+    ours, events[:] = list(events), []
+    for _ in range(3):
+        kernel[grid](X, Y, OUT, 5)
+    assert ours == events == [OUT, "launch"] * 3 and total("fast") >= 3
+
+
+def test_a_bound_launch_runs_heuristics_and_overrides_of_run(driver):
+    state, seen = {"BLOCK": 64}, []
+    kernel = triton.heuristics({"BLOCK": lambda args: state["BLOCK"]})(triton.jit(add))
+    bound = fastlaunch.prepare(kernel, X, Y, OUT, 256).bind(grid, X, Y, OUT, 256)
+    for state["BLOCK"] in (64, 128, 64):
+        bound()
+        kernel[grid](X, Y, OUT, 256)
+        assert len(set(driver.take())) == 1
+
+    class Logged(triton.runtime.Autotuner):
+        def run(self, *args, **kwargs):
+            seen.append(None)
+            return super().run(*args, **kwargs)
+
+    kernel = tuned(configs=[Config({"BLOCK": 64})])
+    kernel.__class__ = Logged
+    bound = fastlaunch.prepare(kernel, X, Y, OUT, 256).bind(grid, X, Y, OUT, 256)
+    seen.clear()
+    bound()
+    bound()
+    assert len(seen) == len(driver.take()) == 2
+
+
+def test_a_bound_launch_notices_a_changed_global_or_knob(driver, monkeypatch):
+    namespace = {"SCALE": tl.constexpr(2)}
+    kernel = made_from("out", "tl.store(out, SCALE); tl.device_assert(tl.load(out) > 0)", namespace)
+    bound = fastlaunch.prepare(kernel, X).bind((1,), X)
+    for debug in (False, True):
+        monkeypatch.setattr(knobs.runtime, "debug", debug)
+        bound()
+        kernel[(1,)](X)
+    assert driver.launches[0] == driver.launches[1] != driver.launches[2] == driver.launches[3]
+    monkeypatch.setattr(knobs.runtime, "debug", False)
+    namespace["SCALE"] = tl.constexpr(3)
+    with pytest.raises(RuntimeError, match="Global variable SCALE has changed"):
+        bound()
 
 
 def test_launch_hooks_see_prepared_and_bound_launches(driver, monkeypatch):

@@ -1,7 +1,6 @@
 """The tensor-like side of a Pointer: what descriptors, heuristics and the autotuner's hooks ask of an argument."""
 
 import functools
-import math
 from typing import Any
 
 import triton.language as tl
@@ -51,7 +50,7 @@ class View:
         return self._description.strides if dimension is None else self._description.strides[dimension]
 
     def numel(self) -> int:
-        return math.prod(self.shape)
+        return self._description.size
 
     def element_size(self) -> int:
         return max(int(self.dtype.itemsize), 1)
@@ -74,11 +73,16 @@ class View:
         start = self._pointer.data_ptr() + sum(reach for reach in reaches if reach < 0)
         return start, sum(map(abs, reaches)) + self.element_size()
 
+    def _check_writable(self) -> None:
+        if self._pointer.read_only:
+            raise ValueError("the array is read-only")
+
     # The next three serve `reset_to_zero` and `restore_value`. Waiting for the device orders them with any stream.
 
     def zero_(self) -> Pointer:
+        self._check_writable()
         start, size = self._span()
-        device.synchronize()
+        memory.wait_for_device("clearing an array through its pointer")
         if size == self.nbytes:
             memory.zero(start, size, _launch.get_stream())
         else:  # what lies between the elements is not ours to clear
@@ -95,11 +99,12 @@ class View:
     def copy_(self, saved: memory.Allocation) -> Pointer:
         if not isinstance(saved, memory.Allocation) or saved.size != self._span()[1]:
             raise TypeError("a pointer can copy only from its own clone()")
+        self._check_writable()
         _copy(self._span()[0], saved.data_ptr(), saved.size)
         return self._pointer
 
 
 def _copy(destination: int, source: int, size: int) -> None:
-    device.synchronize()
+    memory.wait_for_device("copying an array through its pointer")
     memory.copy(destination, source, size, _launch.get_stream())
     device.synchronize()

@@ -17,6 +17,8 @@ _PORTABLE_CLUSTER_LIMIT = 8
 # Newer than cuda-python.
 _FUNC_SHARED_MEMORY_MODE, _LAUNCH_SHARED_MEMORY_MODE, _ALLOW_OVERSIZED = 17, 18, 3
 
+_captured: set[int] = set()  # modules
+
 
 def attribute(function: int, which: str) -> int:
     return int(call("cuFuncGetAttribute", getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{which}"), function))
@@ -26,14 +28,17 @@ def _set_attribute(function: int, which: str, value: int) -> None:
     call("cuFuncSetAttribute", function, getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{which}"), value)
 
 
+def load_module(name: str, image: bytes, device: int) -> int:
+    ensure_context(device)
+    return int(call("cuModuleLoadData", image, doing=f"loading the binary of {name}"))
+
+
 def load(name: str, image: bytes, shared: int, device: int, oversized: bool = False) -> tuple[int, int, int, int, int]:
     """Returns the module, the function, its registers, its spills in words and its most threads per block."""
-    ensure_context(device)
-    module = int(call("cuModuleLoadData", image, doing=f"loading the binary of {name}"))
+    module = load_module(name, image, device)
     try:
         function = int(call("cuModuleGetFunction", module, name.encode(), doing=f"finding the function {name!r}"))
-        if shared + attribute(function, "SHARED_SIZE_BYTES") > _STATIC_SHARED_LIMIT:
-            _allow_large_shared(function, device, oversized)
+        allow_shared(function, shared, device, oversized)
         registers, local = attribute(function, "NUM_REGS"), attribute(function, "LOCAL_SIZE_BYTES")
         return module, function, registers, local // 4, attribute(function, "MAX_THREADS_PER_BLOCK")
     except BaseException:
@@ -41,7 +46,10 @@ def load(name: str, image: bytes, shared: int, device: int, oversized: bool = Fa
         raise
 
 
-def _allow_large_shared(function: int, device: int, oversized: bool) -> None:
+def allow_shared(function: int, shared: int, device: int, oversized: bool = False) -> None:
+    """Let the function be launched with that much dynamic shared memory."""
+    if shared + attribute(function, "SHARED_SIZE_BYTES") <= _STATIC_SHARED_LIMIT:
+        return
     if oversized:
         set_attribute = raw("cuFuncSetAttribute", ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
         if set_attribute(function, _FUNC_SHARED_MEMORY_MODE, _ALLOW_OVERSIZED) == 0:
@@ -54,6 +62,43 @@ def _allow_large_shared(function: int, device: int, oversized: bool) -> None:
 def unload(module: int) -> None:
     if not is_forked():
         call("cuModuleUnload", module)
+
+
+def keep_loaded(module: int) -> None:
+    """For a module that a stream capture has seen. The graph refers to it, and nothing says when the graph has gone."""
+    _captured.add(module)
+
+
+def is_captured(module: int) -> bool:
+    return module in _captured
+
+
+def unload_unless_captured(module: int) -> None:
+    if not is_captured(module):
+        unload(module)
+
+
+def _find(name: str, module: int, symbol: str) -> list[int] | None:
+    status, *found = getattr(cuda, name)(module, symbol.encode())
+    if status not in (cuda.CUresult.CUDA_SUCCESS, cuda.CUresult.CUDA_ERROR_NOT_FOUND):
+        raise error(int(status), f"finding {symbol!r} ({name})")
+    return list(map(int, found)) if status == cuda.CUresult.CUDA_SUCCESS else None
+
+
+def find_function(module: int, symbol: str) -> int | None:
+    found = _find("cuModuleGetFunction", module, symbol)
+    return found[0] if found else None
+
+
+def find_variable(module: int, symbol: str) -> list[int] | None:
+    """Its address and its size."""
+    return _find("cuModuleGetGlobal", module, symbol)
+
+
+def function_symbols(module: int) -> list[str]:
+    count = call("cuModuleGetFunctionCount", module)
+    functions = call("cuModuleEnumerateFunctions", count, module) if count else []
+    return sorted(call("cuFuncGetName", function).decode(errors="replace") for function in functions)
 
 
 def parameter_sizes(function: int, info: bytes) -> list[int] | None:

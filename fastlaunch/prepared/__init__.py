@@ -2,6 +2,7 @@
 
 from fastlaunch.prepared.base import Kernel
 from fastlaunch.prepared.compiled import prepare
-from fastlaunch.prepared.loaded import load
+from fastlaunch.prepared.modules import Module, load, load_module
+from fastlaunch.prepared.variables import Variable
 
-__all__ = ["Kernel", "load", "prepare"]
+__all__ = ["Kernel", "Module", "Variable", "load", "load_module", "prepare"]

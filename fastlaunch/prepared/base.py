@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from fastlaunch import _launch, errors
-from fastlaunch._launch import Handle, HandlePlan, Pointer
-from fastlaunch.arrays import protocols
-from fastlaunch.gpu import binary, device
+from fastlaunch._launch import Bound, Handle, HandlePlan, Unchanged
+from fastlaunch.arrays import state
+from fastlaunch.gpu import binary, device, release
 from fastlaunch.triton_backend.dispatcher import Source, sources_for
 
 Grid = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
@@ -40,6 +40,8 @@ def _checked_workspace(array: Any, size: int, alignment: int, kernel: str) -> An
         raise TypeError(f"{kernel}: workspace: its size is unknown: use fastlaunch.pointer(address, dtype, shape=...)")
     if not array.is_contiguous():
         raise ValueError(f"{kernel}: workspace: it must be contiguous")
+    if getattr(array, "read_only", False):
+        raise ValueError(f"{kernel}: workspace: it is read-only")
     if array.nbytes < size:
         raise ValueError(f"{kernel}: workspace: too small: it has {array.nbytes} bytes, and this grid needs {size}")
     if array.data_ptr() % alignment:
@@ -51,14 +53,21 @@ class Kernel(Handle):
     """Made by `prepare` or `load`. Launch it as `kernel[grid](*arguments, stream=None, workspace=None)`."""
 
     _parameters: Mapping[str, inspect.Parameter]  # those that a launch is given
+    _launch_options: tuple[str, ...] = ()  # keywords of a launch that are passed on after the parameters
+    _passing = b""  # see `HandlePlan`
 
     def bind(self, grid: Grid, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """Pack a launch once. The result takes no arguments, and makes that launch each time it is called."""
-        return _launch.bind_launch(self, grid, args, kwargs)
+        arrays = list(state.changeable((*args, *(value for key, value in kwargs.items() if self._is_argument(key)))))
+        bound = Bound(self, grid, args, kwargs, Unchanged(self.name, arrays, state.state_of) if arrays else None)
+        self._pack(bound)
+        return bound
 
     def close(self) -> None:
-        """Release the binaries. Launching afterwards raises RuntimeError."""
+        """Release the binaries, but for those that a CUDA graph has captured. Launching afterwards raises."""
         self._release()
+        self._forget()
+        release.flush()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -68,6 +77,17 @@ class Kernel(Handle):
 
     def __repr__(self) -> str:
         return f"<{'closed ' * self.closed}fastlaunch kernel {self.name}({', '.join(self._parameters)})>"
+
+    def _is_argument(self, keyword: str) -> bool:
+        return keyword == "workspace" or keyword in self._parameters
+
+    def _pack(self, bound: Bound) -> None:
+        if (packed := bound._rehearse()) is not None:
+            bound._repeat(packed, None)
+
+    def _forget(self) -> None:
+        """Let go of the binaries."""
+        raise NotImplementedError
 
     def _binary(self) -> Binary:
         raise NotImplementedError
@@ -112,6 +132,8 @@ class Kernel(Handle):
     @property
     def blocks_per_multiprocessor(self) -> int:
         found = self._binary()
+        if not found.threads:
+            raise RuntimeError(f"{self.name}: occupancy depends on the block, and it was loaded without one")
         return binary.max_active_blocks(found.function, found.threads, found.shared_memory)
 
     @property
@@ -128,24 +150,22 @@ class Kernel(Handle):
     # What Handle asks of a subclass
 
     def _takes(self, keyword: str) -> bool:
-        """A kernel's own parameter named `stream` or `workspace` comes first."""
+        """A kernel's own parameter of the same name comes first."""
         return keyword not in self._parameters
 
     def _plan(self, positional: int, keywords: tuple[str, ...]) -> HandlePlan:
-        extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _PLACEMENT]
+        own = (*self._launch_options, *_PLACEMENT)
+        extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in own]
         signature = inspect.Signature([*self._parameters.values(), *(p for p in extra if self._takes(p.name))])
         sources = sources_for(self.name, signature, positional, keywords)
-        stream, workspace = (sources.pop(name) if self._takes(name) else (None,) for name in _PLACEMENT)
+        *options, stream, workspace = (sources.pop(name) if self._takes(name) else (None,) for name in own)
+        leading, named = self._inner_call(sources, positional)
+        passing = self._passing + bytes([_launch.Passing.BY_VALUE] * len(options))
         names = [*self._parameters, *["*args"] * positional][:positional]
-        return HandlePlan(*self._inner_call(sources, positional), stream, workspace, (*names, *keywords))
+        return HandlePlan(leading + options, named, stream, workspace, (*names, *keywords), passing)
 
     def _workspace(self, array: Any) -> Callable[[int, int, str], Any]:
         try:
             return functools.partial(_checked_workspace, _launch.as_argument(array))
         except Exception as error:
             raise errors.blame(error, self.name, "workspace") from None
-
-    def _movable(self, array: Any) -> Any:
-        if not isinstance(array, Pointer):
-            return array
-        return None if isinstance(array.owner, protocols.Description) else array.owner

@@ -8,6 +8,9 @@ from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime.autotuner import Autotuner
 
 from fastlaunch import _launch, errors
+from fastlaunch._launch import Bound, PerLaunch
+from fastlaunch.arrays import state
+from fastlaunch.gpu import release
 from fastlaunch.prepared import layers
 from fastlaunch.prepared.base import Binary, Grid, Kernel
 from fastlaunch.triton_backend import driver, versions
@@ -21,11 +24,12 @@ class PreparedKernel(Kernel):
     def __init__(self, kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any], grid: Grid | None) -> None:
         outermost = layers.private_copy(kernel)
         *wrappers, self._innermost = layers.walk(outermost)
-        jit = self._innermost.kernel
+        self._wrappers, jit = wrappers, self._innermost.kernel
         super().__init__(jit.__name__, outermost, self._innermost.counters)
         if self._innermost.refusal is not None:
             raise ValueError(f"{self.name}: {self._innermost.refusal}")
         driver.private_driver()
+        release.flush()
 
         declared = self._declared = jit.signature.parameters
         try:
@@ -47,7 +51,10 @@ class PreparedKernel(Kernel):
         examples = list(map(self._example, args, [*self._positional, *[f"*{self._star}"] * len(args)]))
         keywords = {name: self._example(value, name) if name in runtime else value for name, value in keywords.items()}
         try:
-            compiled = outermost.run(*examples, grid=grid, warmup=True, **keywords)
+            has_read_only = state.any_read_only((*examples, *keywords.values()))
+            compiled = outermost.run(
+                *examples, grid=_launch.LaunchOverrides(grid, None, has_read_only), warmup=True, **keywords
+            )
         except layers.NeedsGrid:
             return
         finally:
@@ -64,8 +71,15 @@ class PreparedKernel(Kernel):
         except Exception as error:
             raise errors.blame(error, self.name, name) from None
 
-    def close(self) -> None:
-        super().close()
+    def _pack(self, bound: Bound) -> None:
+        kernel = self._innermost.kernel
+        if kernel.pre_run_hooks or any(map(layers.has_hooks, self._wrappers)):
+            return  # a rehearsal would run them, and they may write to the arrays
+        packed = bound._rehearse()
+        if packed is not None and all(map(layers.only_chooses_a_config, self._wrappers)):
+            bound._repeat(packed, PerLaunch(kernel, tuple(tuner.best_config for tuner in self._wrappers)))
+
+    def _forget(self) -> None:
         self._innermost.kernel.device_caches.clear()  # a launch in progress holds its own kernel
 
     def _inner_call(self, sources: dict[str, Any], positional: int) -> tuple[list[Source], dict[str, Source]]:

@@ -4,7 +4,7 @@ import collections
 import copy
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from triton import knobs
@@ -12,9 +12,12 @@ from triton.compiler.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 
+from fastlaunch import _launch
 from fastlaunch._launch import LaunchOverrides
-from fastlaunch.gpu import binary, device, memory
+from fastlaunch.gpu import binary, device, memory, release
+from fastlaunch.prepared import writes
 from fastlaunch.triton_backend import driver
+from fastlaunch.triton_backend.configure import configure_core
 from fastlaunch.triton_backend.dispatcher import KernelDispatcher
 
 
@@ -23,13 +26,23 @@ class NeedsGrid(Exception):
 
 
 class OwnedKernel(CompiledKernel):
-    """Unloads its module on every version of Triton, and without asking for the active driver."""
+    """Its module is unloaded at a safe moment, on every version of Triton, and without asking for the active driver."""
+
+    is_guarded = False
 
     def __del__(self) -> None:
         if not sys.is_finalizing() and self.module is not None:
-            if hook := getattr(knobs.runtime, "kernel_unload_hook", None):
-                hook(self.module, self.function, self.name, self.metadata_group, self.hash)
-            binary.unload(self.module)
+            release.later(_unload, self.module, self.function, self.name, self.metadata_group, self.hash)
+
+
+def _unload(module: int, *details: Any) -> None:
+    if binary.is_captured(module):
+        return
+    try:
+        if hook := getattr(knobs.runtime, "kernel_unload_hook", None):
+            hook(module, *details)
+    finally:
+        binary.unload(module)
 
 
 def _with_our_driver(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,7 +72,17 @@ class Innermost(KernelDispatcher):
     @_with_our_driver
     def load(self, compiled: Any) -> Any:
         compiled.__class__ = OwnedKernel
-        return super().load(compiled)
+        launcher = super().load(compiled)
+        if isinstance(launcher, _launch.Launcher) and not compiled.is_guarded:
+            keep = functools.partial(binary.keep_loaded, compiled.module)
+            _launch.guard_compiled(compiled, keep, writes.checker_of(compiled, self.kernel.arg_names))
+            compiled.is_guarded = True
+        return launcher
+
+    def launch_foreign(self, compiled: Any, grid: Sequence[int], stream: int, values: tuple[Any, ...]) -> None:
+        if stream and device.is_capturing(stream):
+            binary.keep_loaded(compiled.module)
+        super().launch_foreign(compiled, grid, stream, values)
 
 
 def _tune_apart(tuner: Any) -> None:
@@ -67,15 +90,17 @@ def _tune_apart(tuner: Any) -> None:
     bench, pre_hook = tuner._bench, tuner.pre_hook
 
     def bench_apart(*args: Any, grid: Any, warmup: bool, **meta: Any) -> Any:
-        grid = grid.grid if isinstance(grid, LaunchOverrides) else grid
+        grid, has_read_only = (grid.grid, grid.has_read_only) if isinstance(grid, LaunchOverrides) else (grid, False)
         if grid is None:
             raise NeedsGrid
         scratch = functools.cache(lambda size, *_: memory.Allocation(size))
-        device.synchronize()
+        memory.wait_for_device(f"{tuner.base_fn.__name__}: tuning")
         try:
-            return bench(*args, grid=LaunchOverrides(grid, scratch), warmup=False, **meta)
+            return bench(*args, grid=LaunchOverrides(grid, scratch, has_read_only), warmup=False, **meta)
         finally:
             device.synchronize()
+            scratch.cache_clear()
+            release.flush()
 
     def reset_then_wait(arguments: Any, **how: bool) -> None:
         pre_hook(arguments, **how)
@@ -113,3 +138,15 @@ def supplied_by(layer: Any) -> set[str]:
     if isinstance(layer, Autotuner):
         return {name for config in layer.configs for name in config.kwargs}
     return set(layer.values) if isinstance(layer, Heuristics) else set()
+
+
+def has_hooks(layer: Any) -> bool:
+    """Whether a launch through it may call a function that is there for its effects."""
+    if not isinstance(layer, Autotuner):
+        return False
+    return any(config.pre_hook is not None for config in (*layer.configs, *layer.cache.values()))
+
+
+def only_chooses_a_config(layer: Any) -> bool:
+    """Whether equal arguments make it do the same each time, and run nothing of the user's but a `pre_hook`."""
+    return getattr(layer.run, "__func__", None) is configure_core().functions["autotuner_run"]

@@ -1,9 +1,10 @@
 # Read other libraries' arrays and streams. An array becomes a Pointer, which the rest of the core understands.
 
-# What the arrays of one call say about streams.
+# What the arrays of one call say about streams, and about writing to them.
 cdef struct Streams:
     bint follows_torch  # an array goes by Triton's current stream
     PyObject* producer_stream  # of the first array that has one, or NULL; borrowed from the array
+    bint has_read_only
 
 
 cdef struct DLTensor:
@@ -32,7 +33,7 @@ cdef configure_arrays(settings):
 
 def as_argument(value):
     """The value, with a Pointer in place of each array that Triton would not take."""
-    cdef Streams streams = Streams(False, NULL)
+    cdef Streams streams = Streams(False, NULL, False)
     return convert_array(value, &streams, 0)
 
 
@@ -44,7 +45,7 @@ cdef object convert_array(value, Streams* streams, int depth):
         convert_array(value.base, streams, depth + 1)  # which is a tensor or a Pointer already
         return value
     if kind == Kind.CUPY:
-        value = read_cupy(value)
+        value = read_cupy(value, True)
     elif kind == Kind.OTHER and not isinstance(value, (int, float)) and <PyObject*>value != Py_None:
         if hasattr(value, "data_ptr"):
             kind = Kind.TENSOR
@@ -52,9 +53,15 @@ cdef object convert_array(value, Streams* streams, int depth):
             value = pointer
     if kind == Kind.TENSOR:
         streams.follows_torch = True
-    elif streams.producer_stream == NULL and type(value) is Pointer and (<Pointer>value).producer_stream is not None:
-        streams.producer_stream = <PyObject*>(<Pointer>value).producer_stream
+    elif type(value) is Pointer:
+        note_pointer(<Pointer>value, streams)
     return value
+
+
+cdef inline void note_pointer(Pointer pointer, Streams* streams) noexcept:
+    streams.has_read_only |= pointer.read_only
+    if streams.producer_stream == NULL and pointer.producer_stream is not None:
+        streams.producer_stream = <PyObject*>pointer.producer_stream
 
 
 cdef object convert_tuple(value, Streams* streams, int depth):
@@ -73,6 +80,9 @@ cdef object convert_tuple(value, Streams* streams, int depth):
 
 
 def _cupy_stream():
+    global get_cupy_stream
+    if get_cupy_stream is None:
+        from cupy.cuda import get_current_stream as get_cupy_stream
     return get_cupy_stream().ptr
 
 
@@ -88,34 +98,41 @@ cdef inline object get_member(Memo* memo, owner, name):
     return getattr(owner, name)
 
 
-cdef Pointer read_cupy(array):
+cdef Pointer read_cupy(array, bint typed):
     # Through attributes, which is eight times as fast as either of CuPy's protocols.
-    global get_cupy_stream
-    if get_cupy_stream is None:
-        from cupy.cuda import get_current_stream as get_cupy_stream
     cdef Pointer pointer = Pointer.__new__(Pointer)
-    pointer.element = dtype_element(get_member(&cupy_dtype_memo, array, "dtype"))
-    if pointer.element == 0:
-        raise TypeError(f"Triton has no element type for {array.dtype}")
+    if typed:
+        pointer.element = dtype_element(get_member(&cupy_dtype_memo, array, "dtype"))
+        if pointer.element == 0:
+            raise TypeError(f"Triton has no element type for {array.dtype}")
     pointer.address = get_member(&cupy_ptr_memo, get_member(&cupy_data_memo, array, "data"), "ptr")
     pointer.owner, pointer.producer_stream, pointer.on_device = array, cupy_stream, True
     return pointer
 
 
 def open_dlpack(capsule):
-    """(address, (type code, bits, lanes), shape, strides or None). The capsule goes on owning the memory."""
+    """(address, (type code, bits, lanes), shape, strides or None, flags). The capsule goes on owning the memory."""
     cdef DLTensor* tensor
     cdef DLManagedTensorVersioned* versioned
+    cdef uint64_t flags = 0
     if PyCapsule_IsValid(capsule, "dltensor_versioned"):
         versioned = <DLManagedTensorVersioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
         if versioned.major != 1:
             raise TypeError(f"DLPack {versioned.major}.{versioned.minor} is not supported")
-        tensor = &versioned.tensor
+        tensor, flags = &versioned.tensor, versioned.flags
     else:
         tensor = <DLTensor*>PyCapsule_GetPointer(capsule, "dltensor")
     shape = tuple([tensor.shape[i] for i in range(tensor.ndim)])
     strides = tuple([tensor.strides[i] for i in range(tensor.ndim)]) if tensor.strides != NULL else None
-    return tensor.data + tensor.byte_offset, (tensor.code, tensor.bits, tensor.lanes), shape, strides
+    return tensor.data + tensor.byte_offset, (tensor.code, tensor.bits, tensor.lanes), shape, strides, flags
+
+
+cdef object as_cuda_stream(stream):
+    """A `torch.Stream`, which may be of any kind of device, as a `torch.cuda.Stream`."""
+    if stream.device.type != "cuda":
+        raise TypeError(f"expected a CUDA stream, got one of {stream.device}")
+    return sys.modules["torch"].cuda.Stream(stream_id=stream.stream_id, device_index=stream.device_index,
+                                            device_type=stream.device_type)
 
 
 cdef void* read_stream(stream) except? NULL:
@@ -129,6 +146,8 @@ cdef void* read_stream(stream) except? NULL:
         handle = stream.__cuda_stream__()[1]
     elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
         handle = int(stream)
+    elif isinstance(stream, getattr(sys.modules.get("torch"), "Stream", ())):
+        handle = as_cuda_stream(stream).cuda_stream
     else:
         raise TypeError(f"expected a torch, CuPy or cuda-python stream, or an int, got {type(stream).__name__}")
     return <void*><size_t>read_unsigned(handle)

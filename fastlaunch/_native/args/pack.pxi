@@ -2,7 +2,7 @@
 
 cdef enum SlotKind:
     SLOT_SKIP, SLOT_POINTER, SLOT_SIGNED, SLOT_UNSIGNED, SLOT_BOOL, SLOT_FP16, SLOT_BF16, SLOT_FP32, SLOT_FP64
-    SLOT_TUPLE, SLOT_DESCRIPTOR, SLOT_RAW_MAP
+    SLOT_TUPLE, SLOT_DESCRIPTOR, SLOT_RAW_MAP, SLOT_PARAM
 
 
 # How to pack one argument or tuple element.
@@ -10,15 +10,14 @@ cdef struct Slot:
     uint8_t kind
     uint8_t takes  # the Plain kind whose bits are the parameter as they are, or NEVER
     uint8_t size  # in bytes
-    uint8_t element  # that an array must have, or 0 for any
-    int detail  # the length of a tuple, or the index of a descriptor_layout
+    int detail  # the length of a tuple, or an index into the layout's `parts`
 
 
 # The parameters of one launch while they are packed. Lives on the stack.
 cdef struct Packing:
     void** params  # what the driver takes: a pointer to each parameter
     uint64_t* cells  # one per parameter; only little-endian machines run CUDA
-    char* maps  # where the next tensor map goes
+    char* maps  # where the next tensor map or struct goes
     Py_ssize_t count
     Slot* slot  # the next one
     Frame* frame  # its `to_order` gets the Pointers that have a producer stream
@@ -41,37 +40,48 @@ cdef dict SCALARS = {
 }
 
 
+cdef class Param:
+    """An argument that is checked and packed in a way of its own, as those of a loaded binary are."""
+
+    cdef list sizes  # of the parameters that it becomes
+    cdef uint8_t takes  # as in a Slot
+    cdef Py_ssize_t maps  # the room that it needs, counted in tensor maps
+
+    cdef int pack(self, Packing* packing, PyObject* value) except -1:
+        raise NotImplementedError
+
+
 @cython.final
 cdef class ParamLayout:
     """The parameters of a kernel.
 
-    `signature` maps each argument's name to Triton's name for its type, to a DescriptorLayout, or to a tuple of such.
-    `hidden` pointers follow the arguments. Up to `most` arguments may be given; the surplus is not packed. With
-    `typed`, an array must have the element type that its pointer names.
+    `signature` maps each argument's name to Triton's name for its type, to a DescriptorLayout or a Param, or to a tuple
+    of such. `hidden` pointers follow the arguments. Up to `most` arguments may be given; the surplus is not packed.
     """
 
     cdef readonly str name
     cdef readonly list sizes  # of the parameters
     cdef Slot* slots
-    cdef list labels, descriptors
+    cdef list labels
+    cdef list parts  # the DescriptorLayouts and Params
     cdef Py_ssize_t arguments, required, most  # constexprs at the end may be left out
     cdef Py_ssize_t parameters, maps, space
 
-    def __init__(self, str name not None, dict signature not None, int hidden=0, Py_ssize_t most=0, bint typed=False):
+    def __init__(self, str name not None, dict signature not None, int hidden=0, Py_ssize_t most=0):
         cdef list slots = []
-        self.name, self.labels, self.descriptors, self.sizes = name, [], [], []
+        self.name, self.labels, self.parts, self.sizes = name, [], [], []
         for label, declared in signature.items():
             self.arguments += 1
             if declared != "constexpr":
                 self.required = self.arguments
-            flatten(self, slots, str(label), declared, typed, 0)
+            flatten(self, slots, str(label), declared, 0)
             self.sizes += parameter_sizes(declared)
         self.sizes += [8] * hidden
         self.parameters, self.most = len(self.sizes), max(most, self.arguments)
         self.space = 16 * self.parameters + (MAP_STRIDE * self.maps + TENSOR_MAP_BYTES if self.maps else 0)
         self.slots = <Slot*>allocate(len(slots) * sizeof(Slot))
         for index, slot in enumerate(slots):
-            self.slots[index] = Slot(slot[0], slot[1], slot[2], slot[3], slot[4])
+            self.slots[index] = Slot(slot[0], slot[1], slot[2], slot[3])
 
     def __dealloc__(self):
         PyMem_RawFree(self.slots)
@@ -81,6 +91,8 @@ cpdef list parameter_sizes(declared):
     """The bytes of each parameter that an argument of this type becomes."""
     if isinstance(declared, tuple):
         return [size for part in declared for size in parameter_sizes(part)]
+    if isinstance(declared, Param):
+        return list((<Param>declared).sizes)
     if not isinstance(declared, DescriptorLayout):
         return [SCALARS[declared][2]] if declared in SCALARS else [8] * declared.startswith("*")
     cdef DescriptorLayout descriptor = declared
@@ -88,32 +100,32 @@ cpdef list parameter_sizes(declared):
     return ([TENSOR_MAP_BYTES] if descriptor.mapped else plain) + [4] * descriptor.rank + [8] * descriptor.rank
 
 
-cdef int flatten(ParamLayout layout, list slots, str label, declared, bint typed, int depth) except -1:
+cdef int flatten(ParamLayout layout, list slots, str label, declared, int depth) except -1:
     cdef DescriptorLayout descriptor_layout
     layout.labels.append(label)
     if isinstance(declared, tuple):
         check_depth(depth)
-        slots.append((SLOT_TUPLE, NEVER, 0, 0, len(declared)))
+        slots.append((SLOT_TUPLE, NEVER, 0, len(declared)))
         for index, part in enumerate(declared):
-            flatten(layout, slots, f"{label}[{index}]", part, typed, depth + 1)
+            flatten(layout, slots, f"{label}[{index}]", part, depth + 1)
     elif isinstance(declared, DescriptorLayout):
         descriptor_layout = declared
-        slots.append((SLOT_DESCRIPTOR, NEVER, 0, 0, len(layout.descriptors)))
-        layout.descriptors.append(descriptor_layout)
+        slots.append((SLOT_DESCRIPTOR, NEVER, 0, len(layout.parts)))
+        layout.parts.append(descriptor_layout)
         layout.maps += descriptor_layout.mapped
+    elif isinstance(declared, Param):
+        slots.append((SLOT_PARAM, (<Param>declared).takes, 0, len(layout.parts)))
+        layout.parts.append(declared)
+        layout.maps += (<Param>declared).maps
     elif declared == "constexpr":
-        slots.append((SLOT_SKIP, NEVER, 0, 0, 0))
+        slots.append((SLOT_SKIP, NEVER, 0, 0))
     elif declared in SCALARS:
-        slots.append((*SCALARS[declared], 0, 0))
+        slots.append((*SCALARS[declared], 0))
         layout.maps += declared == "nvTmaDesc"
     elif declared.startswith("*"):
-        element = dtype_element(declared[1:].removeprefix("k")) if typed and declared != "*void" else None
-        if element == 0:
-            raise ValueError(f"{layout.name}: argument '{label}': unknown element type in {declared!r}")
-        slots.append((SLOT_POINTER, NEVER if element else DEVICE_TENSOR, 8, element or 0, 0))
+        slots.append((SLOT_POINTER, DEVICE_TENSOR, 8, 0))
     else:
-        raise (ValueError if typed else errors.unknown_scalar)(
-            f"{layout.name}: argument '{label}': {declared!r} cannot be passed to a kernel")
+        raise errors.unknown_scalar(f"{layout.name}: argument '{label}': {declared!r} cannot be passed to a kernel")
     return 0
 
 
@@ -169,13 +181,15 @@ cdef int pack_other(ParamLayout layout, Packing* packing, PyObject* value) excep
     packing.slot = slot + 1
     try:
         if slot.kind == SLOT_POINTER:
-            return pack_pointer(packing, value, slot.element)
+            return pack_pointer(packing, value)
         if slot.kind == SLOT_DESCRIPTOR:
-            return pack_descriptor(packing, <object>value, <DescriptorLayout>layout.descriptors[slot.detail])
+            return pack_descriptor(packing, <object>value, <DescriptorLayout>layout.parts[slot.detail])
         if slot.kind == SLOT_RAW_MAP:
             return pack_raw_map(packing, <object>value)
-        if slot.kind != SLOT_TUPLE:
+        if slot.kind < SLOT_TUPLE:
             return push(packing, scalar_bits(value, slot))
+        if slot.kind == SLOT_PARAM:
+            return (<Param>layout.parts[slot.detail]).pack(packing, value)
         parts = <object>value if isinstance(<object>value, tuple) else tuple(<object>value)
         if Py_SIZE(<PyObject*>parts) != slot.detail:
             raise TypeError(f"expected a tuple of {slot.detail}, got one of {len(parts)}")
@@ -225,9 +239,17 @@ cdef inline int device_address(Packing* packing, PyObject* array, bint is_map, u
         on_device = read_address(array, address)
         if kind == Kind.POINTER and (<Pointer>array).producer_stream is not None:
             put_word(&packing.frame.to_order, <size_t>hold(packing.frame, array))
+            if (<Pointer>array).follows_owner:
+                check_owner(<Pointer>array)
     if packing.arrays != NULL:
         (<list>packing.arrays).append((packing.count, <object>array, address[0], is_map))
     return ask_driver(address) if not on_device and address[0] != 0 else 0
+
+
+cdef int check_owner(Pointer pointer) except -1:
+    if read_element(<PyObject*>pointer.owner) != pointer.element:
+        raise TypeError(f"the pointer is to {pointer.element_name}, and its array has become {pointer.owner.dtype}")
+    return 0
 
 
 cdef int ask_driver(uint64_t* address) except -1:
@@ -237,23 +259,13 @@ cdef int ask_driver(uint64_t* address) except -1:
     return check(status, "cuPointerGetAttribute")
 
 
-cdef int pack_pointer(Packing* packing, PyObject* value, int element) except -1:
+cdef int pack_pointer(Packing* packing, PyObject* value) except -1:
     cdef uint64_t address = 0
     if isinstance(<object>value, int):
         address = read_unsigned(<object>value)
     elif value != Py_None:
         device_address(packing, value, False, &address)
-        if element:
-            check_element(value, element)
     return push(packing, address)
-
-
-cdef int check_element(PyObject* array, int expected) except -1:
-    cdef int element = read_element(array)
-    if element != expected and not (element == 0 and isinstance(<object>array, Pointer)):
-        found = element_name(element) or getattr(<object>array, "dtype", "no dtype")
-        raise TypeError(f"expected an array of {element_name(expected)}, got one of {found}")
-    return 0
 
 
 cdef inline void* push_map(Packing* packing) noexcept:
@@ -276,7 +288,7 @@ cdef inline int pack_descriptor(Packing* packing, descriptor, DescriptorLayout d
         descriptor_layout.fill(tensor_map, descriptor, &fields)
         encode_map(tensor_map, address)
     else:
-        pack_pointer(packing, <PyObject*>base, 0)
+        pack_pointer(packing, <PyObject*>base)
         for i in range(descriptor_layout.rank):
             push(packing, fields.shape[i])
         for i in range(descriptor_layout.rank):

@@ -22,9 +22,11 @@ cdef class Pointer:
     cdef bint on_device
     cdef bint follows_owner  # the address is the owner's `data_ptr()` at each launch
     cdef bint host_must_wait  # the owner's own stream cannot be made to wait, so the host must
+    cdef readonly bint read_only
 
     @staticmethod
-    def of(address, dtype, owner=None, producer_stream=None, keep=None, bint host_must_wait=False):
+    def of(address, dtype, owner=None, producer_stream=None, keep=None, bint host_must_wait=False,
+           bint read_only=False):
         """With `address` None, the pointer follows `owner.data_ptr()`."""
         cdef Pointer pointer = Pointer.__new__(Pointer)
         if dtype is not None:
@@ -32,7 +34,7 @@ cdef class Pointer:
             if pointer.element == 0:
                 raise TypeError(f"Triton has no element type for {dtype}")
         pointer.address = read_unsigned(address) if address is not None else 0
-        pointer.keep, pointer.follows_owner = keep, address is None
+        pointer.keep, pointer.follows_owner, pointer.read_only = keep, address is None, read_only
         pointer.owner, pointer.producer_stream, pointer.host_must_wait = owner, producer_stream, host_must_wait
         return pointer
 

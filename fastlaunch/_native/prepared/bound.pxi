@@ -1,30 +1,73 @@
 # A prepared kernel's launch, packed once.
 
 @cython.final
+cdef class PerLaunch:
+    """What Triton looks at on each launch of a kernel, whatever the arguments."""
+
+    cdef list pre_run_hooks
+    cdef tuple configs  # the ones that the autotuners chose
+    cdef dict used  # the kernel's `used_global_vals`; None if there are none
+    cdef Globals globals
+    cdef uint64_t settings
+
+    def __init__(self, kernel, tuple configs not None):
+        self.pre_run_hooks, self.used, self.configs = kernel.pre_run_hooks, kernel.used_global_vals or None, configs
+        refresh_process()
+        self.globals, self.settings = Globals(), process_state().settings
+
+    cdef inline bint has_work(self) except -1:
+        """Whether Triton would do more than repeat the launch. Raises its error if a global has changed."""
+        if self.used is not None:
+            self.globals.check(<PyObject*>self.used)
+        if Py_SIZE(<PyObject*>self.configs) and self.has_config_hook():
+            return True
+        refresh_process()
+        return (Py_SIZE(<PyObject*>self.pre_run_hooks) != 0 or process_state().has_stages_hook
+                or process_state().settings != self.settings or has_launch_hooks())
+
+    cdef bint has_config_hook(self) except -1:
+        for config in self.configs:
+            if config.pre_hook is not None:
+                return True
+        return False
+
+
+@cython.final
 cdef class Bound(Callable):
-    """What `bind` gives."""
+    """What `bind` gives. Until `_repeat` is called, each call is a whole launch."""
 
     cdef Handle handle
     cdef tuple values, names
+    cdef Unchanged arrays  # None if none can change
     cdef Packed packed  # None if there is more to each launch than the driver call
+    cdef PerLaunch per_launch  # None for a loaded binary
     cdef object producer_stream  # if not None, gives the stream
-    cdef bint has_stream
-    cdef tuple arrays  # whose addresses can change
-    cdef bytes addresses
+    cdef bint has_stream, has_workspace
+
+    def __init__(self, Handle handle not None, grid, tuple args not None, dict kwargs not None, Unchanged arrays):
+        self.handle, self.grid, self.arrays = handle, grid, arrays
+        self.values, self.names = args + tuple(kwargs.values()), tuple(kwargs)
+        self.has_stream = kwargs.get("stream") is not None and handle._takes("stream")
+        self.has_workspace = kwargs.get("workspace") is not None and handle._takes("workspace")
+        check_open(handle)
 
     cdef object call(self, Call* call):
         cdef LaunchConfig config
         if unlikely(call.positional or call.keywords or self.handle.closed):
             self.refuse()
-        if Py_SIZE(<PyObject*>self.arrays):
-            self.check_addresses()
-        if unlikely(self.packed is None or (self.handle.layers is not None and has_launch_hooks()) or is_intercepted()):
+        if self.arrays is not None:
+            self.arrays.check()
+        if unlikely(self.packed is None or (self.per_launch is not None and self.per_launch.has_work())
+                    or is_intercepted()):
             return self.invoke(None)
         config = self.packed.config
-        if not self.has_stream and likely(self.producer_stream is None):
+        if not self.has_stream:
             current_stream(self.packed.spec.device, &config.stream)
-        elif not self.has_stream:
-            config.stream = resolve_stream(self.producer_stream)
+            if unlikely(self.producer_stream is not None):
+                if is_capturing(config.stream):
+                    return self.invoke(None)
+                config.stream = resolve_stream(self.producer_stream)
+        notice_capture(self.packed.spec, config.stream)
         call_driver(self.packed.spec, &config, self.packed.packing.params)
         self.handle.counters.fast += 1
 
@@ -36,59 +79,24 @@ cdef class Bound(Callable):
         cdef Call call = call_of(self.values, self.names)
         return invoke(self.handle, <PyObject*>self.grid, &call, <PyObject*>on_capture)
 
-    cdef int check_addresses(self) except -1:
-        cdef uint64_t* expected = <uint64_t*><char*>self.addresses
-        cdef uint64_t address
-        cdef Py_ssize_t i
-        cdef PyObject* array
-        for i in range(Py_SIZE(<PyObject*>self.arrays)):
-            array = tuple_items(<PyObject*>self.arrays)[i]
-            if type_info(array).kind == Kind.TENSOR:
-                tensor_address(array, &address)
-            else:
-                address = address_now(<object>array)
-            if address != expected[i]:
-                raise RuntimeError(f"{self.handle.name}: an array has moved from {expected[i]:#x} to {address:#x} "
-                                   "since it was bound: bind it again")
-        return 0
+    def _rehearse(self):
+        """Do all of a launch but the driver's call. Returns it as a Packed, or None if the grid is empty."""
+        cdef list caught = []
+        fast = self.handle.counters.fast
+        self.invoke(caught.append)
+        self.handle.counters.fast -= self.handle.counters.fast > fast  # that was no launch
+        return caught[0] if caught else None
 
-
-cdef uint64_t address_now(array) except? -1:
-    cdef Streams streams = Streams(False, NULL)
-    cdef uint64_t address
-    pointer = convert_array(array, &streams, 0)
-    read_address(<PyObject*>pointer, &address)
-    return address
-
-
-def bind_launch(Handle handle not None, grid, tuple args not None, dict kwargs not None):
-    cdef Bound bound = Bound.__new__(Bound)
-    cdef list caught = [], arrays = [], addresses = []
-    cdef Packed packed
-    bound.handle, bound.grid, bound.values, bound.names = handle, grid, args + tuple(kwargs.values()), tuple(kwargs)
-    bound.has_stream = kwargs.get("stream") is not None and handle._takes("stream")
-    fast = handle.counters.fast
-    bound.invoke(caught.append)
-    handle.counters.fast -= handle.counters.fast > fast  # that was no launch
-    producer_streams = set()
-    for packed in caught:  # none if the grid is empty
-        has_workspace = kwargs.get("workspace") is not None and handle._takes("workspace")
-        allocates = packed.spec.profile_scratch is not None or (packed.spec.has_scratch and not has_workspace)
-        for index, array, address, _ in packed.arrays:
-            if allocates and index >= packed.spec.layout.parameters - packed.spec.hidden:
-                continue
+    def _repeat(self, Packed packed not None, PerLaunch per_launch):
+        """Make later calls repeat the packed launch, unless it needs new scratch or has streams to order."""
+        if packed.spec.profile_scratch is not None or (packed.spec.has_scratch and not self.has_workspace):
+            return
+        producer_streams = set()
+        for _, array, _, _ in packed.arrays:
             if type(array) is not Pointer:
                 producer_streams.add(None)
             elif (<Pointer>array).producer_stream is not None:
                 producer_streams.add((<Pointer>array).producer_stream)
-            array = handle._movable(array)
-            if array is not None:
-                arrays.append(array)
-                addresses.append(address.to_bytes(8, "little"))
-        # One launch call is all it takes if no two streams have to be ordered.
-        in_order = (all([stream is None or callable(stream) for stream in producer_streams])
-                    and (bound.has_stream or len(producer_streams) <= 1))
-        if in_order and not allocates:
-            bound.packed, bound.producer_stream = packed, next(iter(producer_streams), None)
-    bound.arrays, bound.addresses = tuple(arrays), b"".join(addresses)
-    return bound
+        if (all([stream is None or callable(stream) for stream in producer_streams])
+                and (self.has_stream or len(producer_streams) <= 1)):
+            self.packed, self.per_launch, self.producer_stream = packed, per_launch, next(iter(producer_streams), None)

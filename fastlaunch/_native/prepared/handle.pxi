@@ -1,5 +1,16 @@
 # The warm half of a prepared kernel: put the fixed arguments back, read foreign arrays, and pick the stream.
 
+cdef enum:
+    MAX_SPECS = 1024  # of one loaded binary
+
+
+# What to make of a value that is neither a tensor nor a Python number.
+cpdef enum Passing:
+    AS_ARRAY
+    AS_UNTYPED_ARRAY
+    BY_VALUE
+
+
 @cython.final
 cdef class HandlePlan(Plan):
     """Its values are the inner call's, then `stream` and `workspace`."""
@@ -7,10 +18,14 @@ cdef class HandlePlan(Plan):
     cdef tuple inner_names
     cdef bint unchecked  # the kernel is bare, and these calls have had only plain arguments so far
     cdef tuple labels  # the parameter of each of the call's values
+    cdef bytes passing  # a Passing for each of the inner call's values
 
-    def __init__(self, list positional not None, dict keywords not None, stream, workspace, tuple labels not None):
+    def __init__(self, list positional not None, dict keywords not None, stream, workspace, tuple labels not None,
+                 bytes passing not None):
+        """`passing` may stop early."""
         Plan.__init__(self, [*positional, *keywords.values(), stream, workspace])
         self.inner_names, self.labels = tuple(keywords), labels
+        self.passing = passing + bytes(self.count)
 
 
 cdef class Handle:
@@ -20,7 +35,7 @@ cdef class Handle:
     cdef readonly bint closed
     cdef public object _latest  # the CompiledKernel that was prepared or last launched
     cdef object layers  # a Triton kernel's wrappers around a Dispatcher; None for a loaded binary
-    cdef dict specs  # a loaded binary's (LaunchSpec, module), by device
+    cdef dict specs  # a loaded binary's (LaunchSpec, module), by device, or by device, block and shared memory
     cdef Counters counters
     cdef list plans
     cdef bint is_bare  # `layers` is the Dispatcher itself
@@ -40,11 +55,6 @@ cdef class Handle:
         self.layers = self._latest = self.last_grid = self.last_launch = None
         self.plans, self.specs = [], {}
 
-    def _loaded(self):
-        """A loaded binary's (LaunchSpec, module) on the current device."""
-        check_open(self)
-        return loaded_on(self, current_device())
-
     # A subclass supplies these.
 
     def _plan(self, positional, keywords):
@@ -59,12 +69,12 @@ cdef class Handle:
         """The `workspace` callback of a LaunchOverrides."""
         raise NotImplementedError
 
-    def _movable(self, array):
-        """What to ask for the array's address, or None if it cannot change."""
+    def _load(self, device, block, shared_memory):
+        """Only for a loaded binary: its (LaunchSpec, module) on the device. None stands for the kernel's default."""
         raise NotImplementedError
 
-    def _load(self, device):
-        """Only for a loaded binary: its (LaunchSpec, module) on the device."""
+    def _untyped(self, value):
+        """Only for a loaded binary: a Pointer without an element type if the value is an array, else the value."""
         raise NotImplementedError
 
     def _grid_arguments(self, values):
@@ -96,12 +106,13 @@ cdef inline object invoke(Handle self, PyObject* grid, Call* call, PyObject* on_
 cdef object invoke_with_overrides(Handle self, HandlePlan plan, Call* inner, PyObject* on_capture):
     """For a call whose arguments may choose its stream or its scratch, or that is to be captured."""
     cdef PyObject** extras = inner.values + plan.count - 2  # `stream` and `workspace`
-    cdef Streams streams = Streams(False, NULL)
+    cdef Streams streams = Streams(False, NULL, False)
     cdef Frame* frame = acquire_frame()
     try:
         if not inner.unchecked:
             read_arrays(self, plan, frame, inner.values, &streams)
-        if extras[0] != Py_None or extras[1] != Py_None or streams.producer_stream != NULL or on_capture != Py_None:
+        if (extras[0] != Py_None or extras[1] != Py_None or streams.producer_stream != NULL or on_capture != Py_None
+                or streams.has_read_only):
             overrides = new_overrides(self, <object>inner.grid, extras, &streams, <object>on_capture)
             inner.grid = hold_object(frame, overrides)
         return run_layers(self, inner, frame)
@@ -144,13 +155,15 @@ cdef inline int read_arrays(Handle self, HandlePlan plan, Frame* frame, PyObject
             continue
         if likely(type_info(value).kind == Kind.TENSOR):
             streams.follows_torch = True
-        elif not is_scalar(value) and plan.sources[i] >= 0:
+        elif not is_scalar(value) and plan.sources[i] >= 0 and (<char*>plan.passing)[i] != BY_VALUE:
             bound[i] = hold_object(frame, convert_named(self, <object>value, streams, plan, i))
     return 0
 
 
 cdef object convert_named(Handle self, value, Streams* streams, HandlePlan plan, Py_ssize_t index):
     try:
+        if unlikely((<char*>plan.passing)[index] == AS_UNTYPED_ARRAY) and type(value) is not Pointer:
+            value = read_cupy(value, False) if type_info(<PyObject*>value).kind == Kind.CUPY else self._untyped(value)
         return convert_array(value, streams, 0)
     except Exception as error:
         raise errors.blame(error, self.name, plan.labels[plan.sources[index]])
@@ -159,13 +172,13 @@ cdef object convert_named(Handle self, value, Streams* streams, HandlePlan plan,
 cdef LaunchOverrides new_overrides(Handle self, grid, PyObject** extras, Streams* streams, on_capture):
     stream, workspace = <object>extras[0], <object>extras[1]
     cdef LaunchOverrides overrides = LaunchOverrides.__new__(LaunchOverrides)
-    overrides.grid, overrides.on_capture = grid, on_capture
+    overrides.grid, overrides.on_capture, overrides.has_read_only = grid, on_capture, streams.has_read_only
     if workspace is not None:
         overrides.workspace = self._workspace(workspace)
     if stream is not None:
         overrides.stream = named_stream(self, stream)
         overrides.has_stream = overrides.stream_is_explicit = True
-    elif streams.producer_stream != NULL and not streams.follows_torch:
+    elif streams.producer_stream != NULL and not streams.follows_torch and not current_stream_is_capturing():
         overrides.producer_stream = <object>streams.producer_stream
         overrides.stream, overrides.has_stream = resolve_stream(overrides.producer_stream), True
     return overrides
@@ -178,15 +191,29 @@ cdef void* named_stream(Handle self, stream) except? NULL:
         raise errors.blame(error, self.name, "stream")
 
 
-cdef inline tuple loaded_on(Handle self, int device):
-    loaded = self.specs.get(device)
-    return loaded if loaded is not None else self.specs.setdefault(device, self._load(device))
+cdef inline tuple loaded_on(Handle self, int device, block, shared):
+    key = device if block is None and shared is None else (device, block, shared)
+    try:
+        loaded = self.specs.get(key)
+    except TypeError:  # the block is a list, or is nothing that `_load` takes
+        key = (device, repr(block), repr(shared))
+        loaded = self.specs.get(key)
+    if unlikely(loaded is None):
+        loaded = self._load(device, block, shared)
+        if len(self.specs) >= MAX_SPECS:
+            self.specs = {}
+        if not self.closed:
+            self.specs[key] = loaded
+    return loaded
 
 
 cdef object launch_loaded(Handle self, Call* call, Frame* frame):
+    """The call's values are the arguments, then `block` and `shared_memory`."""
     cdef Request request
     cdef int device = current_device()
-    cdef tuple loaded = loaded_on(self, device)  # keeps the module loaded even if another thread closes the handle
+    cdef Py_ssize_t count = call.positional - 2
+    # This keeps the module loaded even if another thread closes the handle.
+    cdef tuple loaded = loaded_on(self, device, <object>call.values[count], <object>call.values[count + 1])
     init_request(&request, frame, NULL)
     request.owner, grid = <PyObject*>loaded, <object>call.grid
     cdef LaunchOverrides overrides = grid if type(grid) is LaunchOverrides else None
@@ -197,9 +224,9 @@ cdef object launch_loaded(Handle self, Call* call, Frame* frame):
     else:
         current_stream(device, &request.stream)
     if callable(grid):
-        grid = grid(self._grid_arguments(positional_of(call)))
+        grid = grid(self._grid_arguments(as_tuple(call.values, count)))
     read_grid(<PyObject*>grid, request.grid, <PyObject*>self.name)
-    launch(<LaunchSpec>loaded[0], &request, call.values, call.positional)
+    launch(<LaunchSpec>loaded[0], &request, call.values, count)
     self.counters.fast += 1
 
 
@@ -217,3 +244,8 @@ cdef HandleLaunch new_handle_launch(Handle handle, grid):
     if is_int_grid(<PyObject*>grid):
         handle.last_grid, handle.last_launch = grid, result
     return result
+
+
+def guard_compiled(compiled, on_stream_capture, check_writes):
+    """`LaunchSpec.guard` for a loaded CompiledKernel whose launcher is ours."""
+    (<Launcher?>compiled._run).spec_of(<PyObject*>compiled).guard(on_stream_capture, check_writes)

@@ -11,6 +11,6 @@ cdef tuple allocate_scratch(LaunchSpec spec, Request* request):
 
 cdef int pack_scratch(ParamLayout layout, Packing* packing, PyObject* array) except -1:
     try:
-        return pack_pointer(packing, array, 0)
+        return pack_pointer(packing, array)
     except Exception as error:
         raise errors.blame(error, layout.name, "scratch memory")

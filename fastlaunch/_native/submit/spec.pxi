@@ -54,7 +54,9 @@ cdef class LaunchSpec:
     cdef ParamLayout layout
     cdef int device, hidden
     cdef bint has_scratch
+    cdef bint has_prelude  # `has_scratch`, or there is an `on_stream_capture`: one test for both
     cdef Scratch scratch, profile_scratch  # None if not needed
+    cdef object on_stream_capture, check_writes  # see `guard`
     cdef LaunchAttribute attributes[MAX_ATTRIBUTES]
 
     def __init__(self, ParamLayout layout not None, size_t function, int device, block, unsigned int shared,
@@ -63,7 +65,7 @@ cdef class LaunchSpec:
         self.function = <void*>function
         self.scratch = scratch if scratch is not None and scratch.size > 0 else None
         self.profile_scratch = profile_scratch if profile_scratch is not None and profile_scratch.size > 0 else None
-        self.has_scratch = self.scratch is not None or self.profile_scratch is not None
+        self.has_scratch = self.has_prelude = self.scratch is not None or self.profile_scratch is not None
         self.config.block = block
         self.config.shared = shared
         self.config.attributes = self.attributes
@@ -74,6 +76,14 @@ cdef class LaunchSpec:
             self.attributes[index].id = identifier
             for position, value in enumerate(values):
                 self.attributes[index].value[position] = value
+
+    def guard(self, on_stream_capture not None, check_writes not None):
+        """For the function of a prepared or loaded kernel.
+
+        `on_stream_capture()` is called before its first launch on a capturing stream. `check_writes(values)` is called
+        before each launch that has a read-only array.
+        """
+        self.on_stream_capture, self.check_writes, self.has_prelude = on_stream_capture, check_writes, True
 
 
 @cython.final
@@ -88,6 +98,7 @@ cdef class LaunchOverrides:
     cdef object producer_stream  # of the array that gave the stream, if one did
     cdef object workspace  # called with the size, the alignment and the kernel's name; gives the scratch array
     cdef object on_capture  # if not None, is called with the launch as a Packed, and nothing is launched
+    cdef readonly bint has_read_only  # among the arrays
 
-    def __init__(self, grid, workspace):
-        self.grid, self.workspace = grid, workspace
+    def __init__(self, grid, workspace, bint has_read_only=False):
+        self.grid, self.workspace, self.has_read_only = grid, workspace, has_read_only

@@ -1,0 +1,148 @@
+"""The signature that `load` is given, as parameters that check their arguments."""
+
+import ctypes
+import functools
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from triton._utils import canonicalize_dtype
+
+from fastlaunch import errors
+from fastlaunch._launch import Param, PointerParam, ScalarParam, StructParam
+
+Signature = Sequence[Any] | Mapping[str, Any]
+
+_TRITON_MULTIPLE = 16  # what Triton specializes pointers and integers on
+_TYPE = re.compile(r"(\*k?)?(\w+)(?::(\d{1,9}))?", re.ASCII)
+_CTYPES_SCALAR = ctypes.c_int.__mro__[1]
+_CTYPES: tuple[type, ...] = (_CTYPES_SCALAR, ctypes.Structure, ctypes.Union, ctypes.Array)
+_ASSUMED = (
+    ", which a binary of Triton's may rely on. Give load() the CompiledKernel, or, if the binary was not specialized "
+    "on this argument, write its type as '{}'"
+)
+
+
+def named(signature: Signature) -> dict[str, Any]:
+    if isinstance(signature, Mapping):
+        return dict(signature)
+    if not isinstance(signature, Sequence) or isinstance(signature, str | bytes):
+        raise TypeError("the signature must be a list of types, such as ['*fp32', 'i32']")
+    return {f"arg{index}": declared for index, declared in enumerate(signature)}
+
+
+def _as_number(value: Any) -> Any:
+    """The number in a scalar of ctypes' or a bool of NumPy's. Anything else is left for the packer to refuse."""
+    if isinstance(value, _CTYPES_SCALAR):
+        return value.value  # type: ignore[attr-defined]
+    return bool(value) if isinstance(value, np.bool_) else value
+
+
+def _as_address(value: Any) -> Any:
+    if isinstance(value, ctypes.c_void_p):
+        return value.value
+    return int(value) if isinstance(value, numbers.Integral) else value
+
+
+def _fields(dtype: Any) -> Any:
+    """Equal for dtypes that put the same numbers in the same places, whatever their fields are called."""
+    if dtype.subdtype is not None:
+        return _fields(dtype.base), dtype.shape
+    parts = [dtype.fields[name] for name in dtype.names or ()]
+    return ([(_fields(part[0]), part[1]) for part in parts], dtype.itemsize) if parts else dtype.str
+
+
+def _as_bytes(declared: Any, value: Any) -> Any:
+    """Something with the buffer protocol, from a record, a ctypes object or a tuple of the fields."""
+    is_ctypes = isinstance(declared, type)
+    if is_ctypes and isinstance(value, declared):
+        return value
+    if is_ctypes and isinstance(value, tuple):
+        count = getattr(declared, "_length_", None) or len(declared._fields_)
+        if len(value) != count:  # ctypes would make the missing ones zero
+            raise ValueError(f"{declared.__name__} has {count} fields, and {len(value)} were given")
+        return declared(*value)
+    dtype = np.dtype(declared)
+    if isinstance(value, tuple) or (dtype.kind == "c" and isinstance(value, numbers.Complex)):
+        value = np.array(value, dtype.base)
+    if isinstance(value, np.ndarray | np.generic) and _fields(value.dtype) == _fields(dtype.base):
+        return value.tobytes()
+    if isinstance(value, _CTYPES) and _fields(np.dtype(type(value)).base) == _fields(dtype.base):
+        return value
+    shown = declared.__name__ if is_ctypes else dtype
+    raise TypeError(f"expected a value of {shown}, got {getattr(value, 'dtype', type(value).__name__)}")
+
+
+def _struct(declared: Any) -> Param:
+    convert = functools.partial(_as_bytes, declared)
+    if isinstance(declared, type):
+        return StructParam(ctypes.sizeof(declared), declared, None, convert)
+    if declared.hasobject or not declared.isnative:
+        raise ValueError(f"{declared} cannot be passed to a kernel")
+    return StructParam(declared.itemsize, np.void if declared.kind == "V" else declared.type, declared, convert)
+
+
+def _spelled(declared: Any) -> Any:
+    """Triton's name for a type if it has one, else a NumPy dtype or a ctypes class."""
+    if isinstance(declared, str):
+        return declared
+    if declared is ctypes.c_void_p:
+        return "*void"
+    if isinstance(declared, type) and issubclass(declared, _CTYPES[1:]):
+        return declared
+    is_scalar = isinstance(declared, type) and issubclass(declared, (np.number, np.bool_, _CTYPES_SCALAR))
+    if not is_scalar and not isinstance(declared, np.dtype):
+        raise TypeError(f"expected a type such as '*fp32', a NumPy dtype or a ctypes class, got {declared!r}")
+    dtype = np.dtype(declared)
+    try:
+        return canonicalize_dtype(dtype)
+    except KeyError:
+        return dtype
+
+
+def _element_bytes(element: str) -> int:
+    bits = re.search(r"\d{1,2}", element)
+    return max(int(bits[0]) // 8, 1) if bits else 1
+
+
+def can_be_divisible(declared: str) -> bool:
+    return declared.startswith(("*", "i", "u")) and declared not in ("i1", "u1")
+
+
+def from_text(declared: str, is_tritons: bool, takes_none: bool = True) -> Param | str:
+    """`declared` is Triton's name for a type, and may end with what its values are divisible by, as in `i32:16`."""
+    if declared in ("constexpr", "nvTmaDesc"):  # the packer needs no help with these
+        return declared
+    if not (parts := _TYPE.fullmatch(declared)):
+        raise ValueError(f"{declared!r} cannot be passed to a kernel")
+    star, name, stated = parts.groups()
+    can_divide = can_be_divisible((star or "") + name)
+    if stated is not None and (not can_divide or int(stated).bit_count() != 1):
+        raise ValueError(f"{declared!r}: only a pointer or an integer can be divisible, and only by a power of two")
+    if stated is None and is_tritons and can_divide:
+        multiple, advice = _TRITON_MULTIPLE, _ASSUMED.format(f"{declared}:1")
+    else:
+        multiple, advice = int(stated or 1), ", as the binary requires"
+    if not star:
+        return ScalarParam(name, multiple, advice, _as_number, not is_tritons)
+    element = None if name == "void" else name
+    return PointerParam(element, max(multiple, _element_bytes(name)), advice, _as_address, takes_none)
+
+
+def parameters(kernel: str, signature: dict[str, Any], is_tritons: bool) -> dict[str, Param | str]:
+    found = {}
+    for name, declared in signature.items():
+        try:
+            spelled = _spelled(declared)
+            found[name] = from_text(spelled, is_tritons) if isinstance(spelled, str) else _struct(spelled)
+        except Exception as error:
+            raise errors.blame(error, kernel, name) from None
+    return found
+
+
+def pointers(signature: dict[str, Any]) -> dict[str, str]:
+    """The parameters that take arrays, each with its type as text and without a divisor."""
+    spelled = {name: _spelled(declared) for name, declared in signature.items()}
+    return {name: text.partition(":")[0] for name, text in spelled.items() if isinstance(text, str) and text[0] == "*"}
