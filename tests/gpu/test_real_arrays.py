@@ -29,7 +29,7 @@ def handle(gpu):
 
 @pytest.mark.parametrize("example", sorted(path.stem for path in EXAMPLES.glob("*.py")))
 def test_example(gpu, python, example):
-    if (example == "nvcc_kernel" and not shutil.which("nvcc")) or (
+    if (example in ("nvcc_kernel", "cuda_module") and not shutil.which("nvcc")) or (
         "cupy" in example and not importlib.util.find_spec("cupy")
     ):
         pytest.skip("needs nvcc or CuPy")
