@@ -65,12 +65,7 @@ cdef int launch(LaunchSpec spec, Request* request, PyObject** values, Py_ssize_t
     cdef bint empty = set_grid_and_stream(spec, request, &config)
     begin_packing(&packing, <ParamLayout>layout, alloca((<ParamLayout>layout).space))
     if unlikely(spec.has_prelude or request.enter_hook != NULL or request.overrides != NULL or any_thread_intercepts()):
-        if likely(not needs_more_than_guard(spec, request)):
-            notice_capture(spec, request.stream)
-        else:
-            if spec.check_writes is not None:
-                guard_launch(spec, request, values, count)
-            before_packing(spec, request, &config, &packing, &scratch, &packed)
+        before_packing(spec, request, &config, &packing, &scratch, &packed, values, count)
 
     packing.frame = request.frame
     if unlikely(not (<ParamLayout>layout).required <= count <= (<ParamLayout>layout).most):
@@ -150,23 +145,22 @@ cdef int call_hook(PyObject* hook, Request* request) except -1:
     return 0
 
 
-cdef inline bint needs_more_than_guard(LaunchSpec spec, Request* request) noexcept:
-    return spec.has_scratch or request.enter_hook != NULL or request.overrides != NULL or any_thread_intercepts()
-
-
-cdef int guard_launch(LaunchSpec spec, Request* request, PyObject** values, Py_ssize_t count) except -1:
+cdef inline int guard_launch(LaunchSpec spec, Request* request, PyObject** values, Py_ssize_t count,
+                             bint is_captured) except -1:
     """See `LaunchSpec.guard`."""
     if request.overrides != NULL and (<LaunchOverrides>request.overrides).has_read_only:
         request.reading.kinds = NULL
         spec.check_writes(as_tuple(values, count))
-    return notice_capture(spec, request.stream) if on_capture_of(request) == NULL else 0
+    return notice_capture(spec, request.stream) if not is_captured else 0
 
 
 cdef int before_packing(LaunchSpec spec, Request* request, LaunchConfig* config, Packing* packing, PyObject*** scratch,
-                        PyObject** packed) except -1:
+                        PyObject** packed, PyObject** values, Py_ssize_t count) except -1:
     """Allocate the scratch and call the enter hook. If the launch is to be handed over, pack it on the heap."""
     cdef bint is_captured = on_capture_of(request) != NULL
     cdef bint is_handed_over = is_captured or current_observer() != NULL
+    if unlikely(spec.check_writes is not None):
+        guard_launch(spec, request, values, count, is_captured)
     if spec.has_scratch or request.enter_hook != NULL or is_handed_over:
         request.reading.kinds = NULL
     if spec.has_scratch:

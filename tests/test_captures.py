@@ -20,6 +20,11 @@ from kernels import OUT, X, Y, add, tuned
 STREAM = 0x50
 
 
+@pytest.fixture(autouse=True)
+def _no_kernel_is_left_over():
+    triton.jit(add)  # Triton keeps the last kernel of each name, and its module
+
+
 @contextlib.contextmanager
 def capture(driver, current=True):
     """Gives a function that replays the graph afterwards, and returns its launches."""

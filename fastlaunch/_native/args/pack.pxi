@@ -184,12 +184,10 @@ cdef int pack_other(ParamLayout layout, Packing* packing, PyObject* value) excep
             return pack_pointer(packing, value)
         if slot.kind == SLOT_DESCRIPTOR:
             return pack_descriptor(packing, <object>value, <DescriptorLayout>layout.parts[slot.detail])
-        if slot.kind == SLOT_RAW_MAP:
-            return pack_raw_map(packing, <object>value)
-        if slot.kind < SLOT_TUPLE:
+        if slot.kind >= SLOT_RAW_MAP:
+            return pack_rare(layout, packing, value, slot)
+        if slot.kind != SLOT_TUPLE:
             return push(packing, scalar_bits(value, slot))
-        if slot.kind == SLOT_PARAM:
-            return (<Param>layout.parts[slot.detail]).pack(packing, value)
         parts = <object>value if isinstance(<object>value, tuple) else tuple(<object>value)
         if Py_SIZE(<PyObject*>parts) != slot.detail:
             raise TypeError(f"expected a tuple of {slot.detail}, got one of {len(parts)}")
@@ -198,23 +196,36 @@ cdef int pack_other(ParamLayout layout, Packing* packing, PyObject* value) excep
     return read_and_pack(layout, packing, tuple_items(<PyObject*>parts), slot.detail)
 
 
+cdef int pack_rare(ParamLayout layout, Packing* packing, PyObject* value, Slot* slot) except -1:
+    """The kinds that a launch of a `@triton.jit` kernel never has."""
+    if slot.kind == SLOT_PARAM:
+        return (<Param>layout.parts[slot.detail]).pack(packing, value)
+    return pack_raw_map(packing, <object>value)
+
+
 cdef inline int64_t fit(int64_t number, int size) except? -1:
     if size < 8 and (number >> (8 * size - 1)) not in (0, -1):
         raise OverflowError(f"{number} does not fit i{8 * size}")
     return number
 
 
-cdef uint64_t scalar_bits(PyObject* value, Slot* slot) except? -1:
-    cdef uint64_t bits = 0
+cdef inline uint64_t scalar_bits(PyObject* value, Slot* slot) except? -1:
+    return integer_bits(value, slot) if slot.kind <= SLOT_BOOL else float_bits(value, slot)
+
+
+cdef inline uint64_t integer_bits(PyObject* value, Slot* slot) except? -1:
     if slot.kind == SLOT_BOOL:
         return read_int(value)
     if slot.kind == SLOT_SIGNED:
         return fit(read_int(value), slot.size)
-    if slot.kind == SLOT_UNSIGNED:
-        bits = read_unsigned(<object>value)
-        if slot.size < 8 and bits >> (8 * slot.size):
-            raise OverflowError(f"{bits} does not fit u{8 * slot.size}")
-        return bits
+    cdef uint64_t bits = read_unsigned(<object>value)
+    if slot.size < 8 and bits >> (8 * slot.size):
+        raise OverflowError(f"{bits} does not fit u{8 * slot.size}")
+    return bits
+
+
+cdef inline uint64_t float_bits(PyObject* value, Slot* slot) except? -1:
+    cdef uint64_t bits = 0
     cdef double wide = PyFloat_AS_DOUBLE(value) if Py_TYPE(value) == &PyFloat_Type else PyFloat_AsDouble(<object>value)
     cdef float narrow = <float>wide
     cdef uint32_t narrow_bits
