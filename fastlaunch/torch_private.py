@@ -35,6 +35,11 @@ def _address(torch: Any, symbol: str) -> int:
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+def extent_access() -> list[int]:
+    """The C functions for a tensor's number of elements and for its storage's bytes. 0 for one that is missing."""
+    return [_address(imported(), f"aoti_torch_get_{name}") for name in ("numel", "storage_size")]
+
+
 def current_getters() -> Getters | None:
     """The arguments for `_launch.follow_framework`, or None if it is too early to tell."""
     if imported() is None:

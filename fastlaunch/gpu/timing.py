@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastlaunch import _launch
-from fastlaunch.gpu import device, memory
+from fastlaunch.gpu import device, memory, release
 from fastlaunch.gpu.api import call
 
 _MOST_REPEATS = 500
@@ -49,6 +49,8 @@ def do_bench(
     estimate = max(float(np.mean(_time(function, 5, flush))), 1e-3)
     _time(function, min(int(warmup / estimate), _MOST_REPEATS // 4), flush)
     times = _time(function, min(max(int(rep / estimate), 1), _MOST_REPEATS), flush)
+    del flush
+    release.flush()
     if quantiles is None:
         return float(np.mean(times))
     found = np.quantile(times, quantiles).tolist()

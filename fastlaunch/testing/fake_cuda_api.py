@@ -4,13 +4,11 @@ import traceback
 from typing import Any
 
 from fastlaunch.testing.calls.base import Refusal, Result
+from fastlaunch.testing.calls.capture_rules import CaptureRules
 from fastlaunch.testing.calls.devices import Devices
-from fastlaunch.testing.calls.graphs import Graphs
-from fastlaunch.testing.calls.memory import Memory
-from fastlaunch.testing.calls.modules import Modules
 
 
-class FakeCudaApi(Devices, Modules, Memory, Graphs):
+class FakeCudaApi(CaptureRules, Devices):
     """Each method is the driver function of that name, and takes its arguments as 64-bit words."""
 
     def __call__(self, name: bytes, words: Any) -> int:
