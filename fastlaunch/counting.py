@@ -19,6 +19,8 @@ class KernelStats:
     """Calls that fastlaunch left alone, by reason."""
     recompiled: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     """For each parameter that made the kernel compile again, the states it was seen in."""
+    kernels: int = 0
+    """Of a graph: the launches and torch operators in all of its replays."""
 
     @property
     def launches(self) -> int:
@@ -49,7 +51,7 @@ def forget(kernel: Any) -> None:
 
 def _read(counters: Counters) -> KernelStats:
     causes = {name: list(states) for name, states in list(counters.causes.items())}
-    return KernelStats(counters.fast, counters.misses, dict(counters.left), causes)
+    return KernelStats(counters.fast, counters.misses, dict(counters.left), causes, counters.kernels)
 
 
 @overload
@@ -66,6 +68,6 @@ def stats(kernel: Any = None) -> Any:
 def reset_stats() -> None:
     """Set every count to zero."""
     for counters in list(_counters.values()):
-        counters.fast = counters.misses = 0
+        counters.fast = counters.misses = counters.kernels = 0
         counters.left.clear()
         counters.causes.clear()

@@ -9,6 +9,8 @@ import collections
 import contextlib
 import ctypes
 import dataclasses
+import functools
+import gc
 import struct
 import weakref
 
@@ -18,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastlaunch.graphs import workspace
+from fastlaunch.testing.fake_cuda_api import FakeCudaApi
 
 
 def emulate(launch):
@@ -143,9 +146,14 @@ class EmulatedWorkspace(workspace.Workspace):
         return result
 
 
+@functools.cache
+def the_api():
+    return next(found for found in gc.get_objects() if type(found) is FakeCudaApi)
+
+
 @contextlib.contextmanager
 def computing(driver):
-    EmulatedWorkspace.api, driver.on_launch = driver.api, emulate
+    EmulatedWorkspace.api, driver.on_launch = the_api(), emulate
     real, workspace.new_workspace = workspace.new_workspace, lambda _, *args: EmulatedWorkspace(*args)
     try:
         yield

@@ -62,6 +62,6 @@ class Executables:
 
     def give_back(self) -> None:
         """Return the memory of the executables that have been dropped to the driver, if that is safe now."""
-        getattr(release, "flush", id)
+        release.flush()
         if torch.cuda.is_initialized() and not device.is_capturing(_launch.get_stream()):
             torch.cuda.empty_cache()

@@ -10,9 +10,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from triton.runtime.jit import TensorWrapper
 
-from fastlaunch import _launch
+from fastlaunch import _launch, ttir
 from fastlaunch._launch import Packed, Pointer
-from fastlaunch.graphs import bytecode, natives, operators, torch_internals, ttir
+from fastlaunch.graphs import bytecode, natives, operators, torch_internals
 from fastlaunch.graphs.reasons import Place, Refusal, place_of
 
 MAX_STEPS = 8192
@@ -293,22 +293,19 @@ class Trace:
             raise Refusal("it launches on another stream")
         if packed.owner is None:
             raise Refusal("it launches through CompiledKernel.run, so its kernel cannot be kept loaded")
-        source = getattr(packed.owner, "asm", {}).get("ttir")
-        effects = ttir.effects_of(source) if isinstance(source, str) else None
-        if effects is not None and effects.parameter_count != packed.parameter_count:
-            effects = None
-        step = Launch(packed.name, place_of(sys._getframe()), [], [], packed=packed.copy())
+        ir = getattr(packed.owner, "asm", {}).get("ttir")
+        arguments = [parameter for parameter, *_ in packed.arrays if parameter < packed.parameter_count]
+        # Each pointer that the kernel takes must have come from an array, and not as a bare integer.
+        is_known = ir is not None and len(ttir.only_read(ir)) == len(arguments) and not ttir.reaches_other_memory(ir)
+        only_read = dict(zip(arguments, ttir.only_read(ir), strict=True)) if is_known else {}
+        step = Launch(packed.name, place_of(sys._getframe()), [], [], packed=packed.copy(), is_wild=not is_known)
         for parameter, array, address, is_map in packed.arrays:
             tensor = _tensor_behind(array)
             step.is_wild |= tensor is None
             if tensor is not None and (view := self.view_of(tensor)).span:
                 step.pointers.append((parameter, view, address - view.storage.address - view.offset, is_map))
-                is_written = effects is None or parameter in effects.written or parameter >= effects.parameter_count
-                (step.writes if is_written else step.reads).append(view)
-        step.is_wild |= effects is None or not effects.pointers <= {parameter for parameter, *_ in packed.arrays}
-        step.is_barrier = (
-            step.is_wild or (effects is not None and effects.prints) or _COOPERATIVE in packed.attribute_ids
-        )
+                (step.reads if only_read.get(parameter) else step.writes).append(view)
+        step.is_barrier = step.is_wild or ttir.prints(ir) or _COOPERATIVE in packed.attribute_ids
         self._add(step)
 
 

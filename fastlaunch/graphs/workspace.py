@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -84,7 +85,8 @@ class CudaWorkspace(Workspace):
         self._streams = [torch.cuda.ExternalStream(lane, device) for lane in self.lanes]
         self._pool = torch.cuda.graph_pool_handle()
         with torch_internals.allocating_from(device, self._pool, keep=True):
-            release.when_collected(self, torch_internals.release_pool, device, self._pool)
+            # This only tells torch's allocator, which then frees the memory whenever it is safe and needed.
+            weakref.finalize(self, torch_internals.release_pool, device, self._pool).atexit = False
 
     @contextlib.contextmanager
     def capturing(self, is_random: bool, blas_lanes: Collection[int]) -> Iterator[Captured]:

@@ -68,7 +68,6 @@ cdef class Replayer(Callable):
     cdef public object fallback
     cdef public double credit  # in replays; see `Graph`
     cdef readonly Counters counters
-    cdef public long long kernels  # in its replays
     cdef bint strict
     cdef Table table
     cdef Py_ssize_t warm_ups, most_strangers, strangers
@@ -261,7 +260,7 @@ cdef object try_replay(Replayer self, Site site, Replay recording, Call* call, F
     site.replays, site.failures, site.wait, site.reason = site.replays + 1, 0, 0, None
     self.credit += 1
     self.counters.fast += 1
-    self.kernels += recording.kernels
+    self.counters.kernels += recording.kernels
     return result
 
 

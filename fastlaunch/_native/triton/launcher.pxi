@@ -16,7 +16,7 @@ cdef configure_launcher(settings):
 cdef class Counters:
     """What `stats()` reports for one kernel."""
 
-    cdef public long long fast, misses
+    cdef public long long fast, misses, kernels
     cdef readonly dict left, causes
 
     def __cinit__(self):

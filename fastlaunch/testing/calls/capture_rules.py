@@ -69,18 +69,18 @@ class CaptureRules(Modules, Memory, Graphs):
 
     def cuStreamWaitEvent(self, stream: int, event: int) -> None:
         """An event from outside cannot enter a capture, and the legacy stream cannot join one."""
-        recorded = self.events[event]
-        if recorded not in self.captures:
+        source, recorded = self.events[event]
+        if recorded is None:
             self._forbid([stream] * (stream in self.begun), Result.CUDA_ERROR_STREAM_CAPTURE_ISOLATION)
         elif stream <= 1:
-            self._forbid([recorded], Result.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+            self._forbid([source], Result.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
         super().cuStreamWaitEvent(stream, event)
 
     def cuLaunchKernelEx(self, config: int, handle: int, params: int) -> None:
         super().cuLaunchKernelEx(config, handle, params)
         *_, stream = read("7IQ", config)
         if stream in self.captures:
-            self.captured_modules.setdefault(self.captures[stream], set()).add(self._function(handle).module)
+            self.captured_modules.setdefault(self.captures[stream].graph, set()).add(self._function(handle).module)
 
     def cuGraphInstantiateWithFlags(self, out: int, graph: int) -> None:
         super().cuGraphInstantiateWithFlags(out, graph)

@@ -13,10 +13,6 @@ _shuffler = random.Random(0)
 
 
 class Graphs(Streams):
-    def cuCtxSynchronize(self) -> None:
-        self._device()
-        require(not self.captures, Result.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
-
     def cuStreamIsCapturing(self, stream: int, out: int) -> None:
         write("i", out, stream in self.captures)
 

@@ -65,8 +65,6 @@ class Streams(Calls):
         own = self.captures.get(stream, recorded)
         if own is None:
             return self.driver.waits.append((stream, source))
-        require(recorded is not None and recorded.graph == own.graph, Result.CUDA_ERROR_STREAM_CAPTURE_ISOLATION)
-        require(stream, Result.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
         self.captures[stream] = Capturing(own.graph, own.last | (recorded or own).last)
         return None
 
