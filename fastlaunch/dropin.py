@@ -1,15 +1,12 @@
 """Turning the drop-in on and off."""
 
 import contextlib
-import ctypes
 import dataclasses
-import functools
 import os
 import threading
-import warnings
 from collections.abc import Iterator
 
-from fastlaunch import _launch, python_private, torch_private
+from fastlaunch import _launch, errors, python_private, torch_private
 
 _lock = threading.RLock()
 _undo: contextlib.ExitStack | None = None
@@ -29,37 +26,39 @@ class Status:
         return "active" if self.active else f"not active: {self.reason}"
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(f"fastlaunch is off: {message}", RuntimeWarning, stacklevel=4)
-
-
-def _why_step_aside() -> str | None:
+def _apply() -> contextlib.ExitStack | str:
+    """What undoes the patches, or why Triton was left as it is."""
     if os.environ.get("FASTLAUNCH") == "0":
         return "FASTLAUNCH=0 is set"
-    from triton import knobs
+    import triton
 
-    from fastlaunch.triton_backend import versions
+    try:
+        from fastlaunch.triton_backend import versions
 
-    if untested := python_private.why_unsupported() or versions.why_unsupported():
-        _warn_once(untested)
-        return untested
-    return "Triton's interpreter is on" if knobs.runtime.interpret else None
+        reason = python_private.why_unsupported() or versions.why_unsupported()
+        if reason is None:
+            if triton.knobs.runtime.interpret:
+                return "Triton's interpreter is on"
+            from fastlaunch.triton_backend import driver, patches
+
+            with driver.swapping:
+                return patches.apply()
+    except Exception as failure:
+        reason = f"Triton {triton.__version__} cannot be patched: {errors.summary(failure)}"
+    errors.warn_once(reason)
+    return reason
 
 
 def install() -> None:
     """Launch every Triton kernel in this process through fastlaunch. Starts neither CUDA nor torch."""
     global _undo, _why_not_installed
     with _lock:
-        if _undo is not None:
-            return
-        if reason := _why_step_aside():
-            _why_not_installed = reason
-            return
-        from fastlaunch.triton_backend import driver, patches
-
-        with driver.swapping:
-            _undo = patches.apply()
+        if _undo is None:
+            outcome = _apply()
+            if isinstance(outcome, str):
+                _why_not_installed = outcome
+            else:
+                _undo = outcome
 
 
 def uninstall() -> None:
@@ -93,21 +92,20 @@ def temporarily() -> Iterator[None]:
 def _why_idle() -> str | None:
     from triton import knobs
 
+    from fastlaunch.gpu import presence
     from fastlaunch.triton_backend import driver
 
     if knobs.runtime.interpret:
         return "Triton's interpreter is on"
     if driver.config()._active is not None:
-        return _launch.why_foreign()
+        foreign = _launch.why_foreign()
+        return foreign and (driver.FastDriver.start_failure or foreign)
     # Triton has not picked a driver yet. What follows is all that can be told without starting CUDA.
     torch = torch_private.imported()
     if torch is not None and torch.version.hip is not None:
         return "torch is built for AMD GPUs"
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return "there is no NVIDIA driver (libcuda.so.1)"
-    return driver.FastDriver.start_failure
+    no_device = "no working CUDA driver, or no visible device" if driver.FastDriver.found_no_device else None
+    return presence.why_no_driver() or no_device
 
 
 def status() -> Status:

@@ -1,5 +1,7 @@
 """Error messages that name the kernel, the parameter and the cause. The types are the ones Triton raises."""
 
+import functools
+import warnings
 from collections.abc import Sequence
 
 # Set from the installed Triton.
@@ -7,6 +9,15 @@ unknown_scalar: type[Exception] = RuntimeError
 missing_grid: type[Exception] = TypeError
 
 _PLAIN = (TypeError, ValueError, OverflowError, RuntimeError, KeyError, IndexError, AttributeError, AssertionError)
+
+
+@functools.cache
+def warn_once(reason: str) -> None:
+    warnings.warn(f"fastlaunch is off: {reason}", RuntimeWarning, stacklevel=4)
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
 def blame(error: Exception, kernel: str, parameter: str | None = None, *, grid: bool = False) -> Exception:

@@ -14,6 +14,21 @@ INLINES_CALLS = sys.version_info[:2] == (3, 11)
 _SEE_LOCALS = {"locals", "vars", "eval", "exec", "_getframe", "currentframe", "breakpoint"}
 
 
+class CalledFromC(functools.partial[Any]):
+    """A function that is always called through its vectorcall slot, and is otherwise like the function itself."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.func, name)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __deepcopy__(self, memo: Any = None) -> "CalledFromC":
+        return self
+
+    __copy__ = __deepcopy__
+
+
 def why_unsupported() -> str | None:
     """Why the core must not run in this interpreter, if it must not."""
     if not getattr(sys, "_is_gil_enabled", lambda: True)():

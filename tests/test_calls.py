@@ -1,5 +1,6 @@
 """The ways to spell a launch: binding, options and grids."""
 
+import itertools
 import sys
 
 import numpy as np
@@ -10,8 +11,8 @@ import fastlaunch
 from fastlaunch import python_private
 
 import features
-from kernels import OUT, X, Y, add, made_from
-from oracle import same_as_triton, same_error, same_launches, total
+from kernels import OUT, X, Y, add, made_from, tuned
+from oracle import error_of, same_as_triton, same_error, same_launches, total
 
 
 def make():
@@ -275,3 +276,28 @@ def test_a_callback_that_names_a_missing_key(driver):
         kernel[lambda meta: (meta["absent"],)](X, Y, OUT, 5)
 
     assert same_error(driver, make, lambda kernel: kernel[(1,)](X, Y, OUT, 5), missing, "absent") is KeyError
+
+
+@pytest.mark.parametrize("wrappers", ["none", "autotuner", "heuristics", "heuristics that see the order"])
+def test_keywords_in_ever_new_orders(driver, wrappers):
+    given = {"x": X, "y": Y, "out": OUT, "n": 5, "num_stages": 2}
+
+    def scenario():
+        kernel, seen = triton.jit(add), []
+        if wrappers == "autotuner":
+            kernel = tuned(kernel, [triton.Config({"BLOCK": size}) for size in (64, 128)])
+        elif wrappers != "none":
+            block = (
+                (lambda args: 32 * args["n"] // 5)
+                if wrappers == "heuristics"
+                else lambda args: seen.append(list(args)) or 32
+            )
+            kernel = triton.heuristics({"BLOCK": block})(kernel)
+        for at, order in enumerate(itertools.permutations(list(given)[: 4 + (wrappers != "autotuner")])):
+            built = {"".join(name) if at % 2 else name: given[name] for name in order}  # names that are not interned
+            kernel[(1,)](**built | {"n": 5 * (1 + at % 2)})
+        assert type(error_of(lambda: kernel[(1,)](x=X, y=Y, n=5, other=OUT))) is TypeError
+        return seen
+
+    launches = same_as_triton(driver, scenario)[1]
+    assert total("fast") >= len(launches) // 3 and total("misses") <= 16

@@ -18,7 +18,7 @@ import fastlaunch
 from fastlaunch.triton_backend import versions
 
 import features
-from kernels import OUT, X, Y, add, anything, descriptor, made_from
+from kernels import OUT, X, Y, add, anything, descriptor, made_from, tuned
 from oracle import error_of, same_as_triton, total
 
 
@@ -324,3 +324,59 @@ def test_asynchronous_compilation(driver):
         return type(launch(kernel)), type(launch(kernel, BLOCK=64))
 
     same_as_triton(driver, scenario, fast=4)
+
+
+def test_the_device_is_tritons_where_the_context_is_anothers(driver):
+    """As after `torch.empty(1, device="cuda:1")` in a new process."""
+
+    def scenario():
+        kernel = triton.jit(add)
+        driver.set_stream(0x50, device=0)
+        driver.set_stream(0x51, device=1)
+        driver.set_device(1)
+        driver.set_pending_device(0)
+        compiled = launch(kernel, 3)
+        compiled[(1, 1, 1)](X, Y, OUT, 5, 128)
+        return list(kernel.device_caches)
+
+    devices, launches = same_as_triton(driver, scenario, fast=3)
+    prepared = fastlaunch.prepare(triton.jit(add), X, Y, OUT, 5)
+    prepared[(1,)](X, Y, OUT, 5)
+    prepared.bind((1,), X, Y, OUT, 5)()
+    assert devices == [0] and {(each.device, each.stream) for each in launches + driver.take()} == {(1, 0x50)}
+
+
+@pytest.mark.parametrize("owner", ["kernel", "runtime knobs", "compilation knobs", "hook chain", "tuner", "config"])
+def test_a_whole_new_instance_dict_is_noticed(driver, owner):
+    def scenario():
+        kernel, hooked = tuned(configs=[triton.Config({"BLOCK": 64})]), []
+        target, change = {
+            "kernel": (kernel.fn, {"debug": True}),
+            "runtime knobs": (knobs.runtime, {"debug": True}),
+            "compilation knobs": (knobs.compilation, {"instrumentation_mode": "other"}),
+            "hook chain": (knobs.runtime.launch_enter_hook, {"calls": [lambda metadata: hooked.append(1)]}),
+            "tuner": (kernel, {"configs": [triton.Config({"BLOCK": 32})]}),
+            "config": (kernel.configs[0], {"num_warps": 8}),
+        }[owner]
+        first, old = launch(kernel, 4), target.__dict__
+        target.__dict__ = old | change
+        try:
+            changed = launch(kernel, 4) is not first or hooked == [1] * 4
+        finally:
+            target.__dict__ = old
+        return changed, launch(kernel) is first
+
+    assert same_as_triton(driver, scenario)[0] == (True, True)
+
+
+def test_a_class_that_has_changed_too_often_for_versions_is_still_watched(fast):
+    base = type("Base", (triton.JITFunction,), {})
+    subclass, seen = type("Sub", (base,), {}), []
+    kernel = subclass(add)
+    for count in range(1100):
+        subclass.count = count
+        launch(kernel)
+    launch(kernel, 3)
+    base.run = lambda *args, **kwargs: seen.append(1)
+    launch(kernel)
+    assert seen == [1] and total("fast") == 1102

@@ -7,10 +7,12 @@ import weakref
 
 import pytest
 import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import fastlaunch
 
-from kernels import OUT, X, Y, add, anything, tuned
+from kernels import OUT, X, Y, add, anything, made_from, tuned
 from oracle import same_as_triton, same_error, same_launches, total
 
 
@@ -190,3 +192,172 @@ def test_dynamo_traces_the_same_graph(driver, torch, monkeypatch, kind, saved):
 
         torch.compile(function, backend=backend, fullgraph=True)(torch.empty(130))
     assert graphs[0] == graphs[1] and "triton_kernel_wrapper" in str(graphs[1])
+
+
+def test_a_tensor_without_an_address_raises_and_prints_nothing(driver, torch, capfd):
+    x, overwritten = torch.ones(2, 4), torch.ones(4)
+    torch._C._set_throw_on_mutable_data_ptr(overwritten)
+    ways = [
+        lambda launch: launch(x.to_sparse()),
+        lambda launch: launch((x.to_sparse(), 1)),
+        lambda launch: torch.vmap(lambda row: launch(row) and row)(x),
+        lambda launch: torch.func.grad(lambda row: launch(row) and row.sum())(x),
+        lambda launch: launch(overwritten),
+    ]
+    for way in ways:
+        same_error(driver, lambda: triton.jit(anything), lambda k: k[(1,)](x), lambda k, way=way: way(k[(1,)]))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_lazy_clone_gets_memory_of_its_own(driver, torch):
+    def scenario():
+        kernel, x = triton.jit(anything), torch.ones(8)
+        for _ in range(2):
+            kernel[(1,)](x)
+        clone = x._lazy_clone()
+        kernel[(1,)](clone)
+        return driver.take()[-1].integer(0) == clone.data_ptr() != x.data_ptr()
+
+    assert same_as_triton(driver, scenario)[0]
+
+
+def test_the_fields_of_this_torchs_tensors_are_found(torch):
+    assert fastlaunch.torch_private.tensor_access()[-1]
+
+
+def test_a_torch_whose_fields_are_not_found_is_read_through_its_functions(python, torch):
+    python("""
+        import fastlaunch.testing
+        driver = fastlaunch.testing.start()
+        import torch
+        from kernels import *
+        del torch._C._set_throw_on_mutable_data_ptr
+        assert fastlaunch.torch_private.tensor_access()[-1] == []
+        fastlaunch.install()
+        kernel, x = tuned(), torch.empty(8)
+        for _ in range(3):
+            kernel[lambda meta: (1,)](x, x[1:], x, 5)
+        assert driver.take()[-1].integer(1) == x.data_ptr() + 4 and fastlaunch.stats(kernel).fast == 2
+        assert driver.calls["cuPointerGetAttribute"] == 0
+    """)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "parameter", "wrapper", "wrapped", "in a tuple"])
+def test_an_instance_with_its_own_data_ptr_is_asked(driver, torch, kind):
+    x = torch.empty(8)
+
+    def scenario():
+        tensor = torch.nn.Parameter(x) if kind == "parameter" else x.detach()
+        tensor.label = "has a dict"
+        given = triton.reinterpret(tensor, tl.int32) if kind.startswith("wrap") else tensor
+        owner, kernel = given if kind == "wrapper" else tensor, triton.jit(anything)
+        for change in (None, 0x1230, 0x1234, None):
+            vars(owner).pop("data_ptr", None)
+            if change:
+                owner.data_ptr = lambda change=change: change
+            for _ in range(2):
+                kernel[(1,)]((given,) if kind == "in a tuple" else given)
+
+    launches = same_as_triton(driver, scenario)[1]
+    assert [launch.integer(0) for launch in launches[1::2]] == [x.data_ptr(), 0x1230, 0x1234, x.data_ptr()]
+
+
+def test_subclasses_that_change_nothing_are_read_without_the_driver(fast, torch):
+    x = torch.empty(8)
+    subclass, weight = type("Sub", (torch.Tensor,), {}), type("Weight", (torch.nn.Parameter,), {})
+    kernel = tuned()
+    for _ in range(3):
+        fast.reset()
+        kernel[lambda meta: (1,)](x.as_subclass(subclass), weight(x[4:]), triton.reinterpret(x, tl.float32), 5)
+    assert [fast.launches[-1].integer(at) - x.data_ptr() for at in range(3)] == [0, 16, 0]
+    assert fast.calls["cuPointerGetAttribute"] == 0 and total("fast") == 2
+
+
+@pytest.mark.parametrize("when", ["defined", "assigned later", "assigned to a base"])
+@pytest.mark.parametrize("what", ["data_ptr", "dtype", "__torch_function__", "__getattribute__"])
+def test_a_subclass_that_changes_its_address_or_dtype_is_asked(driver, torch, what, when):
+    def torch_function(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return 0x1234 if function is torch.Tensor.data_ptr else function(*args, **(kwargs or {}))
+
+    def getattribute(self, name):
+        return (lambda: 0x1234) if name == "data_ptr" else torch.Tensor.__getattribute__(self, name)
+
+    override = {
+        "data_ptr": lambda self: 0x1234,
+        "dtype": property(lambda self: torch.int32),
+        "__torch_function__": classmethod(torch_function),
+        "__getattribute__": getattribute,
+    }[what]
+    x = torch.empty(8)
+
+    def scenario():
+        base = type("Base", (torch.Tensor,), {})
+        subclass = type("Sub", (base,), {what: override} if when == "defined" else {})
+        kernel, tensor = tuned(), x.as_subclass(subclass)
+        for given in (x, x, tensor, tensor):
+            kernel[(1,)](given, x, x, 5)
+        setattr(base if when == "assigned to a base" else subclass, what, override)
+        for _ in range(2):
+            kernel[(1,)](tensor, x, x, 5)
+        return list(kernel.cache)
+
+    launches = same_as_triton(driver, scenario)[1]
+    assert launches[-1] != launches[3]
+
+
+def test_a_reinterpreted_tensor_is_read_afresh(driver, torch):
+    x, other = torch.empty(8), torch.empty(8)
+
+    def scenario():
+        kernel, wrapper = triton.jit(anything), triton.reinterpret(x, tl.int32)
+        for base, dtype in [(x, tl.int32), (x[1:], tl.int32), (x, tl.uint8), (X, torch.float16)] * 2:
+            wrapper.base, wrapper.dtype = base, dtype
+            kernel[(1,)](wrapper)
+        for _ in range(2):
+            wrapper.base = x
+            kernel[lambda meta: (setattr(meta["value"], "base", other) or 1,)](wrapper)
+
+    assert same_as_triton(driver, scenario)[1][-1].integer(0) == other.data_ptr()
+
+
+def test_torch_dtypes_as_constexprs_and_tuning_keys(driver, torch):
+    def scenario():
+        kernel = tuned(made_from("n, DTYPE: tl.constexpr, BLOCK: tl.constexpr"), key=["DTYPE"])
+        kernels = [kernel[(1,)](5, dtype) for dtype in (torch.float16, torch.int8, torch.cfloat, torch.cdouble) * 2]
+        return list(kernel.cache), [kernels.index(each) for each in kernels]
+
+    assert same_as_triton(driver, scenario, fast=4)[0][1] == [0, 1, 2, 3] * 2
+
+
+def test_a_new_descriptor_is_checked_as_triton_checks_it(driver, torch):
+    x = torch.empty(4096, dtype=torch.float16)
+    good = {"base": x, "shape": [64, 64], "strides": (64, 1), "block_shape": [16, 16]}
+    changes = [
+        *[{"base": base} for base in (x, x[1:], x[8:], x.float(), x.char(), x.to_sparse(), None)],
+        *[{"shape": shape} for shape in ([64], [64, 0], [-1, 64], [2**40, 64], torch.Size([8, 8]), None)],
+        *[{"strides": strides} for strides in ([64], [4, 1], [8, 1], [0, 1], [64, 2])],
+        *[{"block_shape": block} for block in ([16], [16, 3], [0, 16], [1024, 1024], [2048, 1024], [16.0, 16])],
+        *[dict.fromkeys(("shape", "strides", "block_shape"), [8] * (rank - 1) + [1][:rank]) for rank in (0, 1, 5, 6)],
+        *[{"base": base, "padding": padding} for base in (x, x.short()) for padding in ("nan", "one")],
+        {"base": x.float(), "strides": [4, 1]},
+        {"base": x.char(), "strides": [8, 1]},
+        {"round_f32_to_tf32": True},
+    ]
+
+    tensors = x, x.float(), x.char(), x
+
+    def outcome(change):
+        try:
+            return vars(TensorDescriptor(**good | change)).keys()
+        except Exception as error:
+            return type(error), str(error)[:20]
+
+    def scenario():
+        kernel = triton.jit(anything)
+        for tensor in tensors:
+            kernel[(1,)](tensor)
+        return list(map(outcome, changes))
+
+    outcomes = same_as_triton(driver, scenario)[0]
+    assert 10 < sum(isinstance(each, tuple) for each in outcomes) < len(changes) - 10

@@ -36,8 +36,30 @@ typedef int PyDict_WatchEvent;
 /* The attribute of a class or its bases, without calling descriptors; borrowed, or NULL. */
 #define type_lookup(cls, name) _PyType_Lookup(cls, name)
 
+/* The C functions behind a getset descriptor, such as the `__dict__` of a Python class. Assignable. */
+#define getset_of(descriptor) (&((PyGetSetDescrObject*)(descriptor))->d_getset)
+
+/* Where an object keeps its instance dict. The word is 0 while the object has no attributes of its own. */
+#define instance_dict_place(owner) _PyObject_GetDictPtr(owner)
+
 /* Borrowed, or NULL. The public getter would create a dict for an object that has none. */
 static inline PyObject* instance_dict(PyObject* owner) {
     PyObject** place = _PyObject_GetDictPtr(owner);
     return place != NULL ? *place : NULL;
+}
+
+/* A copy of a function that has never run, with another closure. `PyFunction_New` would take three times as long, to
+ * look up the module's name and the builtins again. */
+static inline PyObject* copy_function(PyObject* model, PyObject* closure) {
+    PyFunctionObject *from = (PyFunctionObject*)model, *made = PyObject_GC_New(PyFunctionObject, &PyFunction_Type);
+    if (made == NULL) return NULL;
+    memset((PyObject*)made + 1, 0, sizeof *made - sizeof(PyObject));
+#define SHARE(field) made->field = Py_XNewRef(from->field)
+    SHARE(func_globals), SHARE(func_builtins), SHARE(func_code), SHARE(func_kwdefaults);
+    SHARE(func_name), SHARE(func_qualname), SHARE(func_module), SHARE(func_doc);
+#undef SHARE
+    made->func_closure = Py_NewRef(closure);
+    made->vectorcall = from->vectorcall;
+    PyObject_GC_Track(made);
+    return (PyObject*)made;
 }

@@ -18,6 +18,8 @@ cdef extern from "cpython.h":
         Py_ssize_t tp_vectorcall_offset
         object (*tp_descr_get)(PyObject*, PyObject*, PyObject*)
         unsigned long tp_flags
+        PyObject* tp_mro
+        PyObject* tp_dict
     ctypedef struct PyVarObject:
         Py_ssize_t ob_size
     ctypedef struct PyTupleObject:
@@ -25,6 +27,9 @@ cdef extern from "cpython.h":
     ctypedef struct PyLongObject
     ctypedef struct PyFunctionObject:
         vectorcallfunc vectorcall
+        PyObject* func_dict
+    ctypedef struct PyGetSetDef:
+        int (*set)(PyObject*, PyObject*, void*) noexcept
     ctypedef int PyDict_WatchEvent
 
     unsigned long Py_TPFLAGS_HAVE_VECTORCALL
@@ -39,6 +44,8 @@ cdef extern from "cpython.h":
     void incref "Py_INCREF"(PyObject* value)
     void decref "Py_DECREF"(PyObject* value)
     PyObject* instance_dict(PyObject* owner)
+    PyObject** instance_dict_place(PyObject* owner)
+    PyGetSetDef** getset_of(PyObject* descriptor)
     PyObject* type_lookup(Type* cls, object name)
     unsigned int type_version(Type* cls)
     int PyType_AddWatcher(int (*callback)(Type*) noexcept) except -1
@@ -63,7 +70,11 @@ cdef extern from "cpython.h":
     object PyObject_Vectorcall(object function, PyObject** args, size_t nargsf, PyObject* kwnames)
     object PyObject_CallOneArg(PyObject* function, object argument)
     object PyVectorcall_Call(object function, tuple args, dict kwargs)
-    object PyMethod_New(object function, object first)
+    object PyObject_CallMethodNoArgs(PyObject* owner, object name)
+    object PyCell_New(PyObject* value)
+    PyObject* PyCell_GET(PyObject* cell)
+    object copy_function(object model, tuple closure)
+    PyObject* PyFunction_GET_CLOSURE(PyObject* function)
     bint PyFunction_Check(PyObject* value)
     PyObject* PyFunction_GET_CODE(PyObject* function)
     void PyFunction_SetVectorcall(PyFunctionObject* function, vectorcallfunc call)

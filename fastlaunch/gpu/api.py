@@ -25,6 +25,7 @@ def error(status: int, what: str) -> RuntimeError:
 
 def call(name: str, *args: Any, doing: str | None = None) -> Any:
     """Call a driver function. Returns its one result, or a list of its several."""
+    start()
     status, *results = getattr(cuda, name)(*args)
     if status != cuda.CUresult.CUDA_SUCCESS:
         raise error(int(status), f"{doing} ({name})" if doing else name)
@@ -37,7 +38,10 @@ def address_of(name: str, version: int = _ABI) -> int:
 
 
 def raw(name: str, *argtypes: Any) -> Any:
-    """A driver function through ctypes, for enum values that are newer than cuda-python."""
+    """A driver function through ctypes, as CUDA 12.0 has it.
+
+    For enum values that are newer than cuda-python, and for functions of which cuda-python asks for a later form.
+    """
     return ctypes.CFUNCTYPE(ctypes.c_int, *argtypes)(address_of(name))
 
 
@@ -63,15 +67,22 @@ def _required(name: str) -> int:
     return address
 
 
+@functools.cache
+def connect() -> None:
+    """Give the core the driver's functions. This does not initialise CUDA, so the process can still fork."""
+    try:
+        _launch.connect(_required, error, activate)
+    except (RuntimeError, OSError) as failure:
+        raise RuntimeError(f"no working CUDA driver: {failure}") from None
+
+
 def start() -> None:
     """Initialise the driver. Raises RuntimeError if there is none, or it has no device."""
     global _started_by
     if _started_by is None:
-        try:
-            call("cuInit", 0)
-        except (RuntimeError, OSError) as failure:
-            raise RuntimeError(f"no working CUDA driver: {failure}") from None
-        _launch.connect(_required, error, activate)
+        connect()
+        if status := int(cuda.cuInit(0)[0]):
+            raise RuntimeError(f"no working CUDA driver: {error(status, 'cuInit')}")
         _started_by = os.getpid()
 
 

@@ -1,6 +1,7 @@
 """Timing kernels with CUDA events, for autotuning without torch."""
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +9,17 @@ import numpy as np
 
 from fastlaunch import _launch
 from fastlaunch.gpu import device, memory
-from fastlaunch.gpu.api import call
+from fastlaunch.gpu.api import call, error, raw
 
 _MOST_REPEATS = 500
+
+
+def _elapsed(start: Any, end: Any) -> float:
+    # cuda-bindings 13 asks for the form that came with CUDA 12.8.
+    query, milliseconds = raw("cuEventElapsedTime", *[ctypes.c_void_p] * 3), ctypes.c_float()
+    if status := query(ctypes.byref(milliseconds), int(start), int(end)):
+        raise error(status, "cuEventElapsedTime")
+    return milliseconds.value
 
 
 def _time(function: Callable[[], object], repeats: int, flush: memory.Allocation) -> list[float]:
@@ -30,7 +39,7 @@ def _time(function: Callable[[], object], repeats: int, flush: memory.Allocation
             function()
             spans.append((start, mark()))
         call("cuStreamSynchronize", stream)
-        return [call("cuEventElapsedTime", *span) for span in spans]
+        return [_elapsed(*span) for span in spans]
 
 
 def do_bench(

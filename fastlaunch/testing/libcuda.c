@@ -9,9 +9,10 @@
 #include <unistd.h>
 
 typedef uint64_t word;
-enum { SUCCESS = 0, INVALID_CONTEXT = 201, FIRST_CONTEXT = 0xC000 };
+enum { SUCCESS = 0, INVALID_VALUE = 1, INVALID_CONTEXT = 201, FIRST_CONTEXT = 0xC000 };
 
 int (*recording_handler)(const char *name, const word *args);
+int recording_version; /* of CUDA */
 int recording_quiet;
 unsigned recording_quiet_seconds; /* that a quiet launch blocks for */
 word recording_quiet_launches;
@@ -25,9 +26,17 @@ void recording_set_context(word value) { context = value; }
 void recording_set_stream(int device, word stream) { streams[device] = stream; }
 
 /* These stand in for torch's getters. */
-static __thread int default_device;
+static __thread int default_device, pending_device = -1;
 void recording_set_default_device(int device) { default_device = device; }
-int recording_current_device(void) { return context ? (int)context - FIRST_CONTEXT : default_device; }
+void recording_set_pending_device(int device) { pending_device = device; }
+static inline int current_device(void) {
+    return pending_device >= 0 ? pending_device : context ? (int)context - FIRST_CONTEXT : default_device;
+}
+int recording_current_device(void) { return current_device(); }
+int recording_get_device(int8_t *device) {
+    *device = current_device();
+    return SUCCESS;
+}
 word recording_current_stream(int device) { return streams[device]; }
 int recording_get_stream(int device, word *stream) {
     *stream = streams[device];
@@ -160,12 +169,25 @@ int cuStreamGetCaptureInfo_v3(word stream, word status, word id, word graph, wor
     return cuStreamGetCaptureInfo(stream, status, id, graph, nodes, count);
 }
 
+/* The CUDA version that first had a function, where that is after 12.0. */
+static int first_version(const char *name) {
+    static const struct { const char *name; int version; } later[] = {
+        {"cuFuncGetName", 12030}, {"cuFuncGetParamInfo", 12040}, {"cuFuncLoad", 12040},
+        {"cuModuleEnumerateFunctions", 12040}, {"cuModuleGetFunctionCount", 12040},
+    };
+    for (size_t i = 0; i < sizeof later / sizeof *later; i++)
+        if (strcmp(name, later[i].name) == 0) return later[i].version;
+    return 0;
+}
+
 int cuGetProcAddress_v2(const char *name, void **out, int version, word flags, int *found) {
     (void)flags;
+    *out = NULL;
+    if (version > recording_version) return INVALID_VALUE;
     void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
     if (version >= 12030 && strcmp(name, "cuStreamGetCaptureInfo") == 0) name = "cuStreamGetCaptureInfo_v3";
     if (strcmp(name, "cuGetProcAddress") == 0) name = "cuGetProcAddress_v2";
-    *out = dlsym(self, name);
+    if (version >= first_version(name)) *out = dlsym(self, name);
     dlclose(self);
     if (found) *found = *out == NULL;
     return SUCCESS;

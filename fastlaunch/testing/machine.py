@@ -50,8 +50,8 @@ class RecordingDriver:
 
     device_count = 4
 
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self.library = library
+    def __init__(self, library: ctypes.CDLL, version: int) -> None:
+        self.library, self.first_version = library, version
         self.modules: dict[int, tuple[int, Image]] = {}
         """The loaded ones: device and image, by handle."""
         self.functions: dict[int, Function] = {}
@@ -69,13 +69,22 @@ class RecordingDriver:
         self.on_launch: Callable[[Launch], object] | None = None
         """Called inside each `cuLaunchKernelEx`. It may block, as a full queue does."""
         self.capability = (9, 0)
-        self.version = 13000
+        self.version = self.first_version
         self.failures: dict[str, tuple[int, int]] = {}
         self.host_memory: dict[range, int | None] = {}
         _launch.take_cpu_tensors_for_device_memory(True)
         self.set_device(0)
         for device in range(self.device_count):
             self.set_stream(0, device)
+
+    @property
+    def version(self) -> int:
+        """Of CUDA, as in 12040 for 12.4. `cuGetProcAddress` refuses later entry points."""
+        return ctypes.c_int.in_dll(self.library, "recording_version").value
+
+    @version.setter
+    def version(self, version: int) -> None:
+        ctypes.c_int.in_dll(self.library, "recording_version").value = version
 
     @property
     def device(self) -> int:
@@ -87,7 +96,15 @@ class RecordingDriver:
         if not 0 <= device < self.device_count:
             raise ValueError(f"the recording driver has devices 0 to {self.device_count - 1}, not {device}")
         self.library.recording_set_default_device(device)
+        self.set_pending_device(-1)
         self.library.recording_set_context(ctypes.c_uint64(FIRST_CONTEXT + device if context else 0))
+
+    def set_pending_device(self, device: int) -> None:
+        """Make the thread's device differ from its context's, until `set_device`.
+
+        torch does this on leaving a device guard for a device that has no context yet.
+        """
+        self.library.recording_set_pending_device(device)
 
     def set_stream(self, stream: int, device: int | None = None) -> None:
         """Make any number the calling thread's current stream."""

@@ -1,24 +1,24 @@
 """Loads the recording driver, and puts both stock Triton and fastlaunch on it."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
+import hashlib
 import importlib.util
 import itertools
 import os
-import shutil
-import subprocess
-import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from fastlaunch import _launch
+from fastlaunch.gpu import presence
 from fastlaunch.testing.machine import RecordingDriver
 
 _Handler = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
-_PROBE = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+_DEFAULT_VERSION = 13000
+_driver: RecordingDriver | None = None
 
 
 class Buffer:
@@ -37,7 +37,7 @@ class Buffer:
 @functools.cache
 def has_gpu() -> bool:
     """Asked of another process, because this one can load only one driver."""
-    return subprocess.run([sys.executable, "-S", "-c", _PROBE], capture_output=True, check=False).returncode == 0
+    return presence.child_finds_gpu()
 
 
 def _load() -> tuple[ctypes.CDLL, str]:
@@ -61,9 +61,11 @@ def _adapt_stock_triton(driver: RecordingDriver, path: str) -> None:
     import triton
     from triton.backends.nvidia import driver as nvidia
 
-    folder, creator = tempfile.mkdtemp(prefix="fastlaunch-"), os.getpid()
-    atexit.register(lambda: shutil.rmtree(folder) if os.getpid() == creator else None)
-    os.symlink(path, os.path.join(folder, "libcuda.so.1"))
+    # From Triton 3.9 the folder is in the cache key of its C modules, so it is the same in every process.
+    folder = os.path.join(triton.knobs.cache.dir, f"fastlaunch-{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}")
+    os.makedirs(folder, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        os.symlink(path, os.path.join(folder, "libcuda.so.1"))
     # For Triton's C modules to link to. Assigning the knob would export it to child processes.
     vars(triton.knobs.nvidia)["libcuda_path"] = folder
 
@@ -84,14 +86,26 @@ def _adapt_stock_triton(driver: RecordingDriver, path: str) -> None:
     nvidia.CudaDriver.get_benchmarker = lambda self: _tie
 
 
-@functools.cache
-def start() -> RecordingDriver:
-    """Use the recording driver for the rest of the process. Call this before anything uses CUDA."""
+def start(version: int | None = None) -> RecordingDriver:
+    """Use the recording driver for the rest of the process. Call this before anything uses CUDA.
+
+    `version` is that of CUDA, as in 12040 for 12.4. cuda-python looks its functions up once, so it is fixed by the
+    first call.
+    """
+    global _driver
+    if _driver is None:
+        _driver = _start(version or _DEFAULT_VERSION)
+    if version not in (None, _driver.first_version):
+        raise RuntimeError(f"the recording driver has already started with version {_driver.first_version}")
+    return _driver
+
+
+def _start(version: int) -> RecordingDriver:
     library, path = _load()
     from fastlaunch.gpu import api
     from fastlaunch.testing.fake_cuda_api import FakeCudaApi
 
-    driver = RecordingDriver(library)
+    driver = RecordingDriver(library, version)
     handler = ctypes.c_void_p.in_dll(library, "recording_handler")
     callback = _Handler(FakeCudaApi(driver))
     handler.value = ctypes.cast(callback, ctypes.c_void_p).value
@@ -102,8 +116,11 @@ def start() -> RecordingDriver:
         handler.value = ctypes.cast(library.recording_agree, ctypes.c_void_p).value
 
     warnings.filterwarnings("ignore", "CUDA initialization")  # torch finds this driver, and cannot use it
-    api.start()
-    get_stream = ctypes.cast(library.recording_get_stream, ctypes.c_void_p).value or 0
-    _launch.follow_framework(lambda: driver.device, driver.get_stream, driver.on_stream, get_stream)
+    api.connect()
+    get_stream, get_device = (
+        ctypes.cast(getter, ctypes.c_void_p).value or 0
+        for getter in (library.recording_get_stream, library.recording_get_device)
+    )
+    _launch.follow_framework(lambda: driver.device, driver.get_stream, driver.on_stream, get_stream, get_device)
     _adapt_stock_triton(driver, path)
     return driver

@@ -13,13 +13,14 @@ from typing import Any
 
 import triton
 from triton import knobs
-from triton._utils import canonicalize_dtype
+from triton._utils import TRITON_MAX_TENSOR_NUMEL, canonicalize_dtype
 from triton.compiler.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner, Config, Heuristics
 from triton.runtime.jit import ConstexprFunction, JITFunction, KernelInterface
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fastlaunch import _launch, errors, python_private
-from fastlaunch._launch import Kind, Pointer
+from fastlaunch._launch import Kind, Pointer, Reader
 from fastlaunch.triton_backend import dispatcher, kinds, tuning, versions
 from fastlaunch.triton_backend.driver import FastDriver
 
@@ -41,7 +42,7 @@ def _original(owner: type, name: str) -> Any:
     if is_it(current):
         return current
     # If it is gone altogether, nothing can call it: a stand-in that nobody calls takes the patch.
-    return next(filter(is_it, gc.get_referrers(namespace)), None) or copy_of(launch)
+    return next(filter(is_it, gc.get_referrers(namespace)), None) or copy_of(copy_of)
 
 
 def copy_of(function: Any) -> Any:
@@ -50,10 +51,15 @@ def copy_of(function: Any) -> Any:
     return copy
 
 
-def launch(target: tuple[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`kernel[grid]` is this function, bound to (kernel, grid). The body is for Dynamo, and for after uninstall()."""
-    kernel, grid = target
-    return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+def _closure_made_by(function: Any, **keyword_defaults: Any) -> types.FunctionType:
+    """Like the closure over `grid` and `self` that a `__getitem__` returns. A stand-in if it has none."""
+    for code in function.__code__.co_consts:
+        if isinstance(code, types.CodeType) and code.co_freevars == ("grid", "self"):
+            model = types.FunctionType(code, function.__globals__, closure=(types.CellType(), types.CellType()))
+            model.__kwdefaults__ = keyword_defaults or None
+            model.__qualname__ = f"{function.__qualname__}.<locals>.{code.co_name}"  # which 3.10's code lacks
+            return model
+    return copy_of(copy_of)
 
 
 def _view_of(pointer: Pointer) -> Any:
@@ -75,7 +81,7 @@ def _host_function(function: Any) -> tuple[Any, Any]:
 @dataclasses.dataclass(frozen=True)
 class Settings:
     # Arguments
-    classify: Callable[[object], tuple[Kind, Hashable]]
+    classify: Callable[[object], tuple[Kind, Hashable, Reader]]
     canonical_dtype: Callable[[Any], str]
     """Triton's name for any library's dtype. Raises KeyError if it has none."""
     view_of: Callable[[Pointer], Any]
@@ -96,8 +102,12 @@ class Settings:
     """By the name of their entry point."""
     bodies: dict[str, Any]
     """A copy of each, which goes on running its bytecode."""
-    make_partial: Callable[..., Any] | None
-    """Makes `kernel[grid]`, if a bound method would bypass the vectorcall slot."""
+    make_partial: type | None
+    """Wraps `kernel[grid]`, if calling it directly would bypass the vectorcall slot."""
+    launch_model: types.FunctionType
+    runner_model: types.FunctionType
+    descriptor_class: type
+    most_block_elements: int
     compiled_run: property
     config_class: type
     config_all_kwargs: Any
@@ -121,13 +131,13 @@ def _configure() -> Settings:
     if reason := python_private.why_unsupported():
         raise RuntimeError(f"fastlaunch cannot run here: {reason}")
     functions = {
-        "launch": launch,
         "getitem": _original(KernelInterface, "__getitem__"),
         "jit_run": _original(JITFunction, "run"),
         "autotuner_run": _original(Autotuner, "run"),
         "heuristics_run": _original(Heuristics, "run"),
         "compiled_getitem": _original(CompiledKernel, "__getitem__"),
         "constexpr_call": _original(ConstexprFunction, "__call__"),
+        "descriptor_checks": _original(TensorDescriptor, "__post_init__"),
     }
     settings = Settings(
         classify=kinds.classify,
@@ -143,7 +153,11 @@ def _configure() -> Settings:
         has_casts_knob=versions.HAS_CASTS_KNOB,
         functions=functions,
         bodies={entry: copy_of(function) for entry, function in functions.items()},
-        make_partial=functools.partial if python_private.INLINES_CALLS else None,
+        make_partial=python_private.CalledFromC if python_private.INLINES_CALLS else None,
+        launch_model=_closure_made_by(functions["getitem"]),
+        runner_model=_closure_made_by(functions["compiled_getitem"], stream=None),
+        descriptor_class=TensorDescriptor,
+        most_block_elements=TRITON_MAX_TENSOR_NUMEL,
         compiled_run=CompiledKernel.run,
         config_class=Config,
         config_all_kwargs=_original(Config, "all_kwargs"),

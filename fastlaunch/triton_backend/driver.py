@@ -1,6 +1,11 @@
-"""The Triton driver. It starts at the first launch, and never runs a C compiler."""
+"""The Triton driver. It never runs a C compiler.
+
+Neither making it nor asking `is_active` initialises CUDA: Inductor makes one in each forked worker, and vLLM asks
+before it assigns devices. The first call that needs CUDA starts it.
+"""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import threading
@@ -10,17 +15,47 @@ from typing import Any
 from triton.backends import backends
 from triton.backends.nvidia.driver import CudaDriver
 
-from fastlaunch import _launch, torch_private
+from fastlaunch import _launch, errors, torch_private
+from fastlaunch.gpu import presence
 
 _JIT = importlib.import_module("triton.runtime.jit")  # the package has a function of the same name
 swapping = threading.RLock()  # held while Triton's active driver is being changed
 
 
+def replace_registered(old: type, new: type) -> None:
+    """Triton then picks and makes a `new` driver whenever it would have picked an `old` one."""
+    for name, backend in backends.items():
+        if backend.driver is old:
+            backends[name] = dataclasses.replace(backend, driver=new)
+
+
+def _has_device_without_torch() -> bool:
+    """Triton's own test needs a torch with CUDA. Without one, any CUDA device will do if no other backend is active."""
+    others = (backend.driver for backend in backends.values() if backend.driver is not FastDriver)
+    if torch_private.is_built_for_gpus() or any(other.is_active() for other in others):
+        return False
+    return presence.has_device()
+
+
 class FastDriver(CudaDriver):
     start_failure: str | None = None
+    """Why Triton's own driver was made in place of this one."""
+    found_no_device = False
+
+    def __new__(cls) -> Any:
+        try:
+            # Imported here because cuda-python takes longer to import than install() may.
+            importlib.import_module("fastlaunch.gpu.api").connect()
+            importlib.import_module("fastlaunch.triton_backend.utils")
+        except Exception as failure:
+            FastDriver.start_failure = f"fastlaunch's driver cannot start: {errors.summary(failure)}"
+            errors.warn_once(FastDriver.start_failure)
+            replace_registered(FastDriver, CudaDriver)
+            return CudaDriver()
+        FastDriver.start_failure = None
+        return super().__new__(cls)
 
     def __init__(self) -> None:
-        # Imported here because cuda-python takes longer to import than install() may.
         from fastlaunch.triton_backend.launcher import KernelLauncher
         from fastlaunch.triton_backend.utils import Utils
 
@@ -33,17 +68,8 @@ class FastDriver(CudaDriver):
 
     @staticmethod
     def is_active() -> bool:
-        if CudaDriver.is_active():
-            return True
-        # Triton's own test needs a torch with CUDA. Without one, any CUDA device will do if no other backend is active.
-        if any(backend.driver.is_active() for backend in backends.values() if backend.driver is not FastDriver):
-            return False
-        try:
-            importlib.import_module("fastlaunch.gpu.api").start()
-        except RuntimeError as failure:
-            FastDriver.start_failure = str(failure)
-            return False
-        return True
+        FastDriver.found_no_device = not (CudaDriver.is_active() or _has_device_without_torch())
+        return not FastDriver.found_no_device
 
     def get_benchmarker(self) -> Callable[..., Any]:
         if torch_private.with_cuda() is not None:
@@ -60,6 +86,8 @@ def config() -> Any:
 
 @functools.cache
 def private_driver() -> FastDriver:
+    """For what has no stock form to fall back on, and so raises if our driver cannot start."""
+    importlib.import_module("fastlaunch.gpu.api").connect()
     return FastDriver()
 
 

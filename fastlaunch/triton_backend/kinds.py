@@ -7,11 +7,11 @@ import sys
 from collections.abc import Hashable
 
 import triton.language as tl
-from triton.runtime.jit import JITCallable
+from triton.runtime.jit import JITCallable, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fastlaunch import _launch, torch_private
-from fastlaunch._launch import Kind, Pointer
+from fastlaunch._launch import Kind, Pointer, Reader
 
 _GLUON = "triton.experimental.gluon.nvidia.hopper"
 
@@ -29,8 +29,17 @@ def _is_subclass(cls: type, module: str, name: str) -> bool:
     return issubclass(cls, getattr(sys.modules.get(module), name, ()))
 
 
-def _kind_of(cls: type) -> Kind:
-    if torch_private.is_plain_tensor(cls) and _can_read_torch():
+def _reader_of(cls: type) -> Reader:
+    if torch_private.has_plain_address(cls) and _can_read_torch():
+        return Reader.TORCH_READER
+    if cls is TensorWrapper and not (hasattr(cls, "base") or hasattr(cls, "dtype")):
+        is_stock = getattr(vars(cls).get("data_ptr"), "__globals__", None) is vars(sys.modules[cls.__module__])
+        return Reader.WRAPPER_READER if is_stock else Reader.NO_READER
+    return Reader.DTYPE_READER if _is_subclass(cls, "torch", "dtype") else Reader.NO_READER
+
+
+def _kind_of(cls: type, reader: Reader) -> Kind:
+    if reader == Reader.TORCH_READER and torch_private.is_plain_tensor(cls):
         return Kind.TENSOR
     by_base = {
         Pointer: Kind.POINTER,
@@ -54,8 +63,9 @@ def _kind_of(cls: type) -> Kind:
     return Kind.CUPY if cls is getattr(sys.modules.get("cupy"), "ndarray", None) else Kind.OTHER
 
 
-def classify(value: object) -> tuple[Kind, Hashable]:
-    """The kind, and a name under which the type enters keys. Names keep no class alive."""
+def classify(value: object) -> tuple[Kind, Hashable, Reader]:
+    """The kind, a name under which the type enters keys, and the reader. Names keep no class alive."""
     cls = type(value)
-    kind = _kind_of(cls)
-    return kind, (kind, cls.__module__, cls.__qualname__, str(getattr(cls, "_fields", "")))
+    reader = _reader_of(cls)
+    kind = _kind_of(cls, reader)
+    return kind, (kind, cls.__module__, cls.__qualname__, str(getattr(cls, "_fields", ""))), reader

@@ -1,6 +1,8 @@
 """The cold half of a `CompiledKernel`'s launcher: its parameter layout, its launch attributes and its scratch."""
 
+import functools
 import threading
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,16 +16,27 @@ from fastlaunch.gpu import binary, device, tma
 from fastlaunch.triton_backend import versions
 
 _WARP = 32
+# The attributes that Triton's launcher takes from the metadata, and reads on every launch.
+_SETTINGS = (
+    "launch_cooperative_grid",
+    "launch_pdl",
+    "num_ctas",
+    "global_scratch_size",
+    "global_scratch_align",
+    "profile_scratch_size",
+    "profile_scratch_align",
+)
+_LAUNCH_INPUTS = ("launch", "gsan_enabled")
 _loading = threading.RLock()  # Triton's `_init_handles` shows a half-loaded kernel to other threads
 
 
 class BareLauncher(Launcher):
     """Launches any function whose parameters fit the layout."""
 
-    def __init__(self, layout: ParamLayout, cooperative: bool, programmatic: bool, **scratch: Any) -> None:
+    def __init__(self, layout: ParamLayout, cooperative: bool, programmatic: bool) -> None:
         self.name, self.counters, self.layout = layout.name, Counters(), layout
         self.launch_cooperative_grid, self.launch_pdl = cooperative, programmatic
-        self._scratch, self._device = scratch, device.current()
+        self._device = device.current()
         self.infos: dict[int, bytes] = {}  # from the cubin, by function
 
     def make_spec(self, function: int, packed_metadata: tuple[int, int, int]) -> LaunchSpec:
@@ -40,7 +53,11 @@ class BareLauncher(Launcher):
         cooperative, programmatic = self.launch_cooperative_grid, self.launch_pdl
         attributes = binary.launch_attributes(function, shared, (ctas, 1, 1), cooperative, programmatic)
         block = (_WARP * warps, 1, 1)
-        return LaunchSpec(self.layout, function, self._device, block, shared, attributes, ctas=ctas, **self._scratch)
+        return LaunchSpec(self.layout, function, self._device, block, shared, attributes, ctas=ctas, **self._hidden())
+
+    def _hidden(self) -> dict[str, Any]:
+        """What `LaunchSpec` is told of the parameters that follow the arguments."""
+        return {}
 
     def stock(self) -> Any:
         return None
@@ -74,8 +91,8 @@ class _ProfileAllocator:
         return versions.allocate_profile_scratch
 
 
-class KernelLauncher(BareLauncher):
-    """Takes the place of Triton's `CudaLauncher`."""
+class KernelLauncher(BareLauncher, CudaLauncher):
+    """Takes the place of Triton's `CudaLauncher`, and has all of its attributes."""
 
     def __new__(cls, src: Any, metadata: Any, stock: Any = None) -> Any:
         return CudaLauncher(src, metadata) if versions.has_hidden_arguments(metadata) else super().__new__(cls)
@@ -86,25 +103,81 @@ class KernelLauncher(BareLauncher):
         kernel = getattr(src, "fn", None)
         # A signature may leave out constexprs that callers pass all the same.
         layout = ParamLayout(metadata.name, signature, hidden=2, most=len(getattr(kernel, "arg_names", ())))
-        super().__init__(
-            layout,
-            metadata.launch_cooperative_grid,
-            metadata.launch_pdl,
-            hidden=2,
-            scratch=Scratch(metadata.global_scratch_size, metadata.global_scratch_align, _allocation._allocator),
-            profile_scratch=Scratch(metadata.profile_scratch_size, metadata.profile_scratch_align, _ProfileAllocator),
-        )
+        super().__init__(layout, metadata.launch_cooperative_grid, metadata.launch_pdl)
+        self.__dict__.update({name: getattr(stock or metadata, name) for name in _SETTINGS}, **versions.LAUNCHER_FLAGS)
         self.counters = counting.counters_for(kernel if kernel is not None else metadata.name)
-        self._source, self.stock_launcher = (src, metadata), stock
-        for name in ("num_ctas", "global_scratch_size", "global_scratch_align"):
-            setattr(self, name, getattr(metadata, name))
-        self.profile_scratch_size = metadata.profile_scratch_size
-        self.profile_scratch_align = metadata.profile_scratch_align
+        self._source, self._signature, self.stock_launcher = (src, metadata), signature, stock
+        self._follow_attributes()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if "_source" in vars(self) and (name in _SETTINGS or name in _LAUNCH_INPUTS):
+            if self.stock_launcher is not None and name in _SETTINGS:
+                setattr(self.stock_launcher, name, value)
+            self._follow_attributes()
+
+    def _follow_attributes(self) -> None:
+        """What a `LaunchSpec` cannot express is done by Triton's own `__call__`, on this object."""
+        own = vars(self)
+        is_wrapped = "launch" in own and own["launch"] is not self._launch
+        is_unusual = is_wrapped or own.get("gsan_enabled") or own["num_ctas"] != self._source[1].num_ctas
+        self.reconsider(CudaLauncher.__call__ if is_unusual else None)
+
+    def __getattr__(self, name: str) -> Any:
+        """The attributes that only other people's code uses are made when it first asks."""
+        if name == "launch":
+            return self._launch
+        if name not in versions.LAUNCHER_SIGNATURE_ATTRIBUTES:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return self.__dict__.setdefault(name, getattr(CudaLauncher(*self._source), name))
+
+    @functools.cached_property
+    def _launch(self) -> "_Launch":
+        return _Launch(self.name, self._signature, self.counters, self.infos)
+
+    def _hidden(self) -> dict[str, Any]:
+        return {
+            "hidden": 2,
+            "scratch": Scratch(self.global_scratch_size, self.global_scratch_align, _allocation._allocator),
+            "profile_scratch": Scratch(self.profile_scratch_size, self.profile_scratch_align, _ProfileAllocator),
+        }
 
     def stock(self) -> Any:
         _ = triton.runtime.driver.active  # Triton's launcher needs Triton's driver to have started
-        self.stock_launcher = CudaLauncher(*self._source)
-        return self.stock_launcher
+        stock = CudaLauncher(*self._source)
+        vars(stock).update({name: getattr(self, name) for name in _SETTINGS})
+        self.stock_launcher = stock
+        return stock
+
+
+class _Launch:
+    """`CudaLauncher.launch`, whose caller supplies the launch attributes and the scratch memory."""
+
+    def __init__(self, name: str, signature: dict[Any, Any], counters: Counters, infos: dict[int, bytes]) -> None:
+        self._layout = ParamLayout(name, {**signature, "global scratch": "*i8", "profile scratch": "*i8"})
+        self._count, self._counters, self._infos = len(signature), counters, infos
+        self._required = max((at + 1 for at, kind in enumerate(signature.values()) if kind != "constexpr"), default=0)
+        self._launchers: dict[tuple[bool, bool], BareLauncher] = {}
+
+    def __call__(self, *given: Any) -> None:
+        metadata_and_hooks, scratch, args = versions.split_launch_arguments(given[7:])
+        if len(args) < self._required:
+            raise TypeError(f"{self._layout.name}: takes {self._count} arguments, but {len(args)} were given")
+        flags = bool(given[5]), bool(given[6])
+        if flags not in self._launchers:
+            made = BareLauncher(self._layout, *flags)
+            made.counters, made.infos = self._counters, self._infos
+            self._launchers[flags] = made
+        padded = (*args, *[None] * (self._count - len(args)))[: self._count]
+        self._launchers[flags](*given[:5], *metadata_and_hooks, *padded, *scratch)
+
+
+def _can_take_over(stock: Any, metadata: Any) -> bool:
+    """Not if somebody has replaced the launcher's `launch`."""
+    if type(stock) is not CudaLauncher or versions.has_hidden_arguments(metadata):
+        return False
+    module = getattr(stock.launch, "__globals__", {}).get("__name__", "")
+    return isinstance(stock.launch, types.BuiltinFunctionType) or module.startswith(("triton.", "fastlaunch."))
 
 
 def load(compiled: Any) -> Any:
@@ -117,7 +190,7 @@ def load(compiled: Any) -> Any:
             if compiled.module is None and isinstance(compiled._run, Launcher):
                 compiled._run = None
             raise
-        if type(compiled._run) is CudaLauncher and not versions.has_hidden_arguments(compiled.metadata):
+        if _can_take_over(compiled._run, compiled.metadata):
             compiled._run = KernelLauncher(compiled.src, compiled.metadata, stock=compiled._run)
         if isinstance(compiled._run, BareLauncher):
             compiled._run.infos.setdefault(compiled.function, cubin.function_info(compiled.kernel, compiled.name))

@@ -1,12 +1,10 @@
 """Everything that install() changes in Triton, and its undoing."""
 
 import contextlib
-import dataclasses
 import inspect
 import types
 from typing import Any
 
-from triton.backends import backends
 from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime.autotuner import Autotuner
 
@@ -30,7 +28,7 @@ def _trampoline(function: Any, twin: str) -> types.CodeType:
 
 def _redirect(undo: contextlib.ExitStack, entry: str, function: Any, body: Any) -> None:
     redirected = [function]
-    if python_private.INLINES_CALLS and entry not in ("launch", "constexpr_call"):  # those two are called from C
+    if python_private.INLINES_CALLS and entry != "constexpr_call":  # that one is called from C
         # A call with `*` is never inlined, so it reaches the twin's slot. Dynamo reads the twin's bytecode, Triton's.
         twin = f"_fastlaunch_{entry}"
         redirected.append(function.__globals__.setdefault(twin, configure.copy_of(body)))
@@ -39,14 +37,6 @@ def _redirect(undo: contextlib.ExitStack, entry: str, function: Any, body: Any) 
     for each in redirected:
         _launch.redirect(each, entry)
         undo.callback(_launch.restore, each)
-
-
-def _register_driver(undo: contextlib.ExitStack) -> None:
-    """Triton then picks and starts our driver whenever it would have picked its own."""
-    for name, backend in backends.items():
-        if backend.driver is CudaDriver:
-            backends[name] = dataclasses.replace(backend, driver=FastDriver)
-            undo.callback(backends.__setitem__, name, backend)
 
 
 def _swap_driver(undo: contextlib.ExitStack) -> None:
@@ -69,7 +59,8 @@ def apply() -> contextlib.ExitStack:
     """Closing the result undoes it all."""
     settings = configure.configure_core()
     with contextlib.ExitStack() as undo:
-        _register_driver(undo)
+        driver.replace_registered(CudaDriver, FastDriver)
+        undo.callback(driver.replace_registered, FastDriver, CudaDriver)
         _swap_driver(undo)
         Autotuner.nargs = _launch.Nargs()
         undo.callback(delattr, Autotuner, "nargs")

@@ -12,7 +12,7 @@ from typing import Any
 from triton.backends.nvidia import driver as nvidia
 
 from fastlaunch._launch import DescriptorLayout, ParamLayout
-from fastlaunch.gpu import tma
+from fastlaunch.gpu import api, tma
 from fastlaunch.triton_backend import versions
 from fastlaunch.triton_backend.launcher import BareLauncher
 
@@ -56,8 +56,14 @@ def _flatten(annotations: Sequence[KernelArg], args: Sequence[Any]) -> Iterator[
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(signature: bytes) -> ParamLayout:
-    return ParamLayout("kernel", dict(enumerate([*signature.decode().split(), "*i8", "*i8"])))
+def _launcher(signature: bytes, function: int, cooperative: bool, programmatic: bool) -> BareLauncher:
+    layout = ParamLayout("kernel", dict(enumerate([*signature.decode().split(), "*i8", "*i8"])))
+    return BareLauncher(layout, cooperative, programmatic)
+
+
+def forget_functions() -> None:
+    """A function that is loaded may get the address of one that has been unloaded."""
+    _launcher.cache_clear()
 
 
 def launch(
@@ -78,8 +84,7 @@ def launch(
     signature: bytes,
     args: Sequence[Any],
 ) -> None:
-    # A new launcher each time: nothing says whether `function` is still the one that had this address before.
-    launcher = BareLauncher(_layout(signature), cooperative, programmatic)
+    launcher = _launcher(signature, function, cooperative, programmatic)
     values = (*_flatten(annotations, args), scratch, profile_scratch)
     launcher(x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *values)
 
@@ -95,6 +100,7 @@ def _encode(
     padding: int,
     **im2col: Any,
 ) -> bytes:
+    api.start()
     template = DescriptorLayout(
         len(shape),
         box=box,

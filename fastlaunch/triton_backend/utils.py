@@ -15,7 +15,6 @@ class Utils:
     get_current_device = staticmethod(device.current)
 
     def __init__(self) -> None:
-        api.start()
         protocol.provide_annotations()
 
     def __getattr__(self, name: str) -> Any:
@@ -25,6 +24,7 @@ class Utils:
 
     @staticmethod
     def load_binary(name: str, image: bytes, shared: int, index: int) -> tuple[int, int, int, int, int]:
+        protocol.forget_functions()
         return binary.load(name, image, shared, index, versions.HAS_OVERSIZED_SHARED)
 
     @staticmethod

@@ -7,7 +7,15 @@ import triton
 from triton import knobs
 from triton.runtime import _allocation
 
-TESTED = ((3, 6), (3, 7), (3, 8), (3, 9))
+from fastlaunch.triton_backend import fingerprint
+
+# For each minor version, the `fingerprint` of each of its releases that differs.
+TESTED = {
+    (3, 6): ["0ab7c486 b85f9977 600444d3 72a49aaf ad594017 d5613501 65a9a995 e413abcb 65f12511"],
+    (3, 7): ["0ab7c486 b85f9977 600444d3 c1d7b124 6f193098 d5613501 65a9a995 194502fa a208de0e"],
+    (3, 8): ["0ab7c486 b85f9977 600444d3 f51f28fb 41f27447 d5613501 a164bd8f c116c330 a208de0e"],
+    (3, 9): ["283f055c b85f9977 600444d3 f08df673 5b7f3985 d5613501 a164bd8f c87db2a6 a208de0e"],
+}
 INSTALLED = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 # Descriptors
@@ -22,6 +30,8 @@ HAS_CASTS_KNOB = INSTALLED >= (3, 9)
 # Launchers and modules
 HAS_GENERIC_LAUNCH = INSTALLED >= (3, 7)
 HAS_OVERSIZED_SHARED = INSTALLED >= (3, 8)
+LAUNCHER_FLAGS = {"gsan_enabled": False} if INSTALLED >= (3, 8) else {}
+LAUNCHER_SIGNATURE_ATTRIBUTES = ("arg_annotations", "kernel_signature") if HAS_GENERIC_LAUNCH else ()
 
 # Exception types
 UNKNOWN_SCALAR_ERROR = RuntimeError if INSTALLED >= (3, 7) else KeyError
@@ -29,10 +39,12 @@ MISSING_GRID_ERROR = TypeError if INSTALLED >= (3, 9) else AssertionError
 
 
 def why_unsupported() -> str | None:
-    if INSTALLED in TESTED:
-        return None
-    first, last = ("{}.{}".format(*version) for version in (TESTED[0], TESTED[-1]))
-    return f"Triton {triton.__version__} is untested: this fastlaunch knows {first} to {last}"
+    if INSTALLED not in TESTED:
+        first, last = ("{}.{}".format(*version) for version in (min(TESTED), max(TESTED)))
+        return f"Triton {triton.__version__} is untested: this fastlaunch knows {first} to {last}"
+    if files := fingerprint.differences(TESTED[INSTALLED]):
+        return f"this Triton {triton.__version__} launches differently from the release, in {', '.join(files)}"
+    return None
 
 
 def with_knobs(kernel: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,6 +66,16 @@ def allocate_profile_scratch(size: int, alignment: int, stream: int) -> Any:
     if INSTALLED >= (3, 8) and not _allocation.has_profile_allocator():
         return triton.runtime.driver.active.allocate_default_profile_scratch(size, alignment, stream)
     return _allocation._profile_allocator.get()(size, alignment, stream)
+
+
+def split_launch_arguments(given: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...], Any]:
+    """What follows the two flags in a call of `CudaLauncher.launch`.
+
+    Returns the packed metadata with the launch metadata and the hooks, the two scratches, and the kernel's arguments.
+    """
+    if HAS_GENERIC_LAUNCH:
+        return given[:4], given[4:6], given[8]
+    return given[2:6], given[:2], given[6:]
 
 
 def im2col_arguments(block: Any, rest: tuple[Any, ...]) -> tuple[Any, Any]:

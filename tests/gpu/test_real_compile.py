@@ -22,7 +22,7 @@ heuristic = triton.heuristics({"BLOCK": lambda args: triton.next_power_of_2(args
 @pytest.fixture
 def compiling(gpu):
     gpu._dynamo.reset()
-    with gpu._inductor.config.patch(compile_threads=1, force_disable_caches=True):
+    with gpu._inductor.config.patch(force_disable_caches=True):
         yield gpu
 
 

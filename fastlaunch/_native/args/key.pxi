@@ -44,17 +44,21 @@ cdef int key_arguments(Frame* frame, PyObject** values, const uint8_t* modes, Py
                        uint8_t* kinds, PyObject* labels) except -1:
     """Returns Findings. See `key_named` for `labels`."""
     cdef Py_ssize_t i
-    cdef uint64_t tag, tags = 0
-    cdef int element = 0, findings = 0
+    cdef uint64_t tag, word, tags = 0
+    cdef PyObject* value
+    cdef int element, mode, findings = 0
     for i in range(count):
-        if is_small_int(values[i]) and modes[i] < CONSTANT:  # half of all arguments
-            kinds[i], bits[i] = PLAIN_INT, small_int(values[i])
-            tag = int_tag(TAG_I32, small_int(values[i]), modes[i])
+        value, mode = values[i], modes[i]
+        if is_small_int(value):  # half of all arguments
+            word = small_int(value)
+            kinds[i], bits[i] = PLAIN_INT, word
+            tag = int_tag(TAG_I32, word, mode) if likely(mode < CONSTANT) else 0
+        elif likely(mode < CONSTANT and is_known_tensor_type(Py_TYPE(value))
+                    and (element := read_dense_tensor(value, &word)) != 0):
+            kinds[i], bits[i] = DEVICE_TENSOR, word
+            tag = array_tag(element, word, mode)
         else:
-            kinds[i] = read_plain(values[i], &bits[i], &element)
-            if unlikely(kinds[i] == NOT_PLAIN) and modes[i] < CONSTANT:
-                kinds[i] = read_other_array(values[i], &bits[i], &element, &findings)
-            tag = plain_tag(kinds[i], bits[i], element, modes[i])
+            tag = read_and_tag(value, mode, &bits[i], &kinds[i], &findings)
         if likely(tag != 0):
             tags = tags << 8 | tag
             if unlikely(tags >> 56 != 0):
@@ -74,14 +78,26 @@ cdef int key_arguments(Frame* frame, PyObject** values, const uint8_t* modes, Py
     return findings
 
 
+cdef int read_and_tag(PyObject* value, int mode, uint64_t* bits, uint8_t* kind, int* findings) except -1:
+    cdef int element = 0
+    kind[0] = read_plain(value, bits, &element)
+    if unlikely(kind[0] == NOT_PLAIN) and mode < CONSTANT:
+        kind[0] = read_other_array(value, bits, &element, findings)
+    return plain_tag(kind[0], bits[0], element, mode)
+
+
 cdef int read_other_array(PyObject* value, uint64_t* bits, int* element, int* findings) except -1:
     """The arrays that `read_plain` leaves out, and that get the same tag."""
     if type(<object>value) is Pointer and (<Pointer>value).element and has_fixed_address(value, bits):
         element[0] = (<Pointer>value).element
         findings[0] |= FOUND_NOT_PLAIN if (<Pointer>value).producer_stream is not None else 0
         return OTHER_ARRAY
+    cdef uint32_t reader = type_info(value).reader
+    if reader == Reader.WRAPPER_READER:
+        findings[0] |= FOUND_NOT_PLAIN
+        return read_wrapper(value, bits, element)
     # A tensor whose type or dtype is new is not plain yet, and its key must be the one that it will have later.
-    if type_info(value).kind == Kind.TENSOR and tensor_element(value):
+    if reader == Reader.TORCH_READER and tensor_element(value):
         return read_plain(value, bits, element)
     return NOT_PLAIN
 
@@ -137,7 +153,8 @@ cdef int key_argument(Frame* frame, PyObject* value, int mode, int depth) except
     if Kind.DESCRIPTOR <= info.kind <= Kind.IM2COL_DESCRIPTOR:
         return key_descriptor(frame, <object>value, info)
     # In Triton's order.
-    if hasattr(<object>value, "data_ptr"):
+    cdef PyObject* method = type_lookup(Py_TYPE(value), "data_ptr")
+    if (method != NULL and PyFunction_Check(method)) or hasattr(<object>value, "data_ptr"):
         return key_array(frame, value, mode)
     if isinstance(<object>value, int):
         if mode & FOLD and <object>value == 1:  # Triton compiles the object itself in
@@ -215,6 +232,8 @@ cdef int key_object(Frame* frame, value, int depth) except -1:
         for name in <dict?>value.__dataclass_fields__:
             key_held(frame, getattr(value, name, None), depth + 1)
         return 0
+    if info.reader == Reader.DTYPE_READER and dtype_spelling(value):
+        return open_typed(frame, dtype_spelling(value))
     # Triton identifies any other object by its repr. If that has the object's address in it, Triton uses the repr of
     # the first equal object that it saw, which `spellings` remembers.
     cdef str text = repr(value)
@@ -265,12 +284,13 @@ cdef int check_depth(int depth) except -1:
 
 
 cdef void read_again(PyObject** values, Py_ssize_t count, Reading reading) noexcept:
-    """After a callback. Of the plain values, only a tensor can have changed."""
+    """After a callback. Of the plain values, only an array can have changed."""
     cdef Py_ssize_t i
     cdef uint64_t address
     for i in range(count if reading.kinds != NULL else 0):
         if reading.kinds[i] == DEVICE_TENSOR:
-            if unlikely(not try_tensor_address(values[i], &address) or address != reading.bits[i]):
+            if unlikely(not is_known_tensor_type(Py_TYPE(values[i])) or read_dense_tensor(values[i], &address) == 0
+                        or address != reading.bits[i]):
                 reading.kinds[i] = NOT_PLAIN
 
 
@@ -280,4 +300,5 @@ cpdef bint is_frozen(value) except -1:
         return all([is_frozen(part) for part in <tuple>value])
     if value is None or type(value) in (int, float, bool, str):
         return True
-    return type_info(<PyObject*>value).kind in (Kind.DTYPE, Kind.ENUM)
+    cdef TypeInfo* info = type_info(<PyObject*>value)
+    return info.kind in (Kind.DTYPE, Kind.ENUM) or info.reader == Reader.DTYPE_READER

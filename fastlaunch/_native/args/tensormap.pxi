@@ -1,7 +1,6 @@
 # Encode TMA tensor maps. That is cheaper than looking one up, so every launch does it.
 
 cdef enum:
-    MAX_RANK = 5
     MAP_STRIDE = 384  # sizeof(TensorMap), rounded up to keep the next one aligned
 
 
@@ -108,6 +107,12 @@ cdef class DescriptorLayout:
 
 
 cdef inline int read_ints(sequence, name, Py_ssize_t count, int64_t* out) except -1:
+    if likely(0 < count == read_extents(<PyObject*>sequence, out, count)):
+        return 0
+    return read_any_ints(sequence, name, count, out)
+
+
+cdef int read_any_ints(sequence, name, Py_ssize_t count, int64_t* out) except -1:
     cdef Py_ssize_t i
     if unlikely(not isinstance(sequence, (tuple, list))):  # PySequence_Fast would copy a torch.Size
         sequence = PySequence_Fast(sequence, "the fields of a tensor descriptor must be sequences")

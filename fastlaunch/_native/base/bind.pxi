@@ -3,6 +3,7 @@
 cdef enum:
     MAX_ARGUMENTS = 32764  # the driver's limit in bytes, so more can never be launched
     MAX_SHAPES = 256
+    MAX_ORDERS = 8  # shapes after which a new order of the same keywords gets no plan of its own
 
 
 cdef class Plan:
@@ -103,3 +104,49 @@ cdef Plan find_equal_plan(list plans, Call* call, basis):
     for plan in plans:
         if matches_shape(<PyObject*>plan, call, <PyObject*>basis) and (<Plan>plan).names == names:
             return plan
+
+
+cdef Plan find_similar_plan(list plans, Call** call, basis, Frame* frame):
+    """Like `find_equal_plan`, but once there are many plans, also one with the same keywords in another order.
+
+    `call` then points to a copy in the plan's order, which lasts as long as the frame.
+    """
+    cdef Call* given = call[0]
+    if len(plans) < MAX_ORDERS:
+        return find_equal_plan(plans, given, basis)
+    cdef Words* buffer = &frame.call_buffer
+    buffer.size = 0
+    put_bytes(buffer, given, sizeof(Call))
+    cdef Py_ssize_t start = buffer.size
+    put_bytes(buffer, given.values, (given.positional + given.keywords) * sizeof(PyObject*))
+    cdef PyObject** values = <PyObject**>buffer.data + start
+    for plan in plans:
+        if matches_shape(<PyObject*>plan, given, <PyObject*>basis) and reorder(given, (<Plan>plan).names, values):
+            call[0] = <Call*>buffer.data
+            call[0].values, call[0].names = values, tuple_items(hold_object(frame, (<Plan>plan).names))
+            return plan
+
+
+cdef bint reorder(Call* call, tuple names, PyObject** values) except -1:
+    """Store the call's keyword values in the order of `names`. False unless those are its keywords, each once."""
+    cdef Py_ssize_t i, at
+    if len(names) != call.keywords:
+        return False
+    cdef char* is_taken = <char*>memset(alloca(call.keywords), 0, call.keywords)
+    for i in range(call.keywords):
+        at = index_of(tuple_items(<PyObject*>names)[i], call.names, call.keywords)
+        if at < 0 or is_taken[at]:
+            return False
+        values[call.positional + i], is_taken[at] = call.values[call.positional + at], True
+    return True
+
+
+cdef inline Py_ssize_t index_of(PyObject* name, PyObject** names, Py_ssize_t count) except -2:
+    cdef Py_ssize_t i
+    for i in range(count):
+        if names[i] == name:
+            return i
+    for i in range(count):
+        if <object>names[i] == <object>name:
+            return i
+    return -1

@@ -69,12 +69,17 @@ cdef tuple names_of(Call* call):
     return as_tuple(call.names, call.keywords)
 
 
+cdef int put_items(dict target, PyObject** keys, PyObject** values, Py_ssize_t count) except -1:
+    cdef Py_ssize_t i
+    for i in range(count):
+        PyDict_SetItem(target, keys[i], values[i])
+    return 0
+
+
 cdef dict keywords_of(Call* call):
     """The keywords that the call spells out."""
     cdef dict result = {}
-    cdef Py_ssize_t i
-    for i in range(call.keywords):
-        PyDict_SetItem(result, call.names[i], call.values[call.positional + i])
+    put_items(result, call.names, call.values + call.positional, call.keywords)
     return result
 
 

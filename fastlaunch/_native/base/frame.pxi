@@ -18,7 +18,7 @@ cdef struct Frame:
     Words key  # the lookup key that is being built
     Words held  # owned references, dropped by `release_frame`
     Words to_order  # the held Pointers whose producer streams the launch is ordered with
-    Words call_buffer  # the arguments of a vectorcall that `forward` makes
+    Words call_buffer  # the arguments of a vectorcall that `forward` makes, or a call that has been reordered
     PyObject* spellings  # see `key_object`; NULL, or borrowed from the plan whose key is being built
     PyObject* tuner  # the Autotuner whose warm launch this call is, or NULL
     void* tuner_thread  # the thread that makes that launch
@@ -111,6 +111,10 @@ cdef inline PyObject* hold(Frame* frame, PyObject* value) except NULL:
     put_word(&frame.held, <size_t>value)
     incref(value)
     return value
+
+
+cdef inline PyObject* last_held(Frame* frame) noexcept:
+    return <PyObject*>frame.held.data[frame.held.size - 1]
 
 
 cdef inline PyObject* hold_object(Frame* frame, value) except NULL:

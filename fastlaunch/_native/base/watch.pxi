@@ -1,7 +1,7 @@
 # Noticing changes to Triton's state without reading it all on every launch.
 #
 # State is read through `item` and `attribute`, which have CPython watch each dict and class that they touch. Any
-# change to one of those starts a new epoch.
+# change to one of those starts a new epoch, and so does giving an instance of such a class another `__dict__`.
 #
 # Rules for epochs:
 # - To revalidate, take a `stamp()` first, then read, and store the stamp last.
@@ -27,8 +27,30 @@ cdef int type_changed(Type* _cls) noexcept:
     return 0
 
 
+cdef PyGetSetDef plain_dict_access, watched_dict_access
+
+
+cdef int replace_dict(PyObject* owner, PyObject* mapping, void* closure) noexcept:
+    global epoch
+    epoch += 1
+    return plain_dict_access.set(owner, mapping, closure)
+
+
+cdef void watch_class(Type* cls) noexcept:
+    """No watcher is told of `instance.__dict__ = other`, so the class's setter for that is wrapped."""
+    PyType_Watch(type_watcher, <PyObject*>cls)
+    cdef PyObject* found = type_lookup(cls, "__dict__")
+    if found != NULL and Py_TYPE(found) == &PyGetSetDescr_Type and getset_of(found)[0].set == plain_dict_access.set:
+        getset_of(found)[0] = &watched_dict_access
+
+
 cdef start_watching():
-    global type_watcher, dict_watcher
+    global type_watcher, dict_watcher, plain_dict_access, watched_dict_access
+    descriptor = vars(type("Plain", (), {}))["__dict__"]
+    if Py_TYPE(<PyObject*>descriptor) != &PyGetSetDescr_Type:
+        return
+    plain_dict_access = watched_dict_access = getset_of(<PyObject*>descriptor)[0][0]
+    watched_dict_access.set = replace_dict
     try:
         type_watcher = PyType_AddWatcher(type_changed)
         dict_watcher = PyDict_AddWatcher(dict_changed)
@@ -92,14 +114,24 @@ cdef inline PyObject* item(Memo* memo, PyObject* mapping, key) noexcept:
     return memo.value
 
 
+cdef void watch_class_dicts(Type* cls) noexcept:
+    """From Python 3.13 a class gets no more versions after a thousand changes, and then calls no type watcher."""
+    cdef Py_ssize_t i
+    cdef PyObject* attributes
+    for i in range(Py_SIZE(cls.tp_mro)):
+        attributes = (<Type*>tuple_items(cls.tp_mro)[i]).tp_dict
+        if attributes != NULL:  # built-in classes have none here, and never change
+            watch(attributes)
+
+
 cdef inline PyObject* class_attribute(Memo* memo, Type* cls, name) noexcept:
     if type_version(cls) != memo.type_version or memo.type_version == 0:
         if type_watcher >= 0:
-            PyType_Watch(type_watcher, <PyObject*>cls)
+            watch_class(cls)
         memo.inherited = type_lookup(cls, name)
         memo.type_version = type_version(cls)
-        if memo.type_version == 0:  # a class that has run out of versions does not call the watcher
-            end_epoch()
+        if unlikely(memo.type_version == 0):
+            watch_class_dicts(cls)
     return memo.inherited
 
 
@@ -107,10 +139,9 @@ cdef PyObject* attribute(Memo* memo, PyObject* owner, name) noexcept:
     """A plain attribute of `owner` or of its class; None if there is none."""
     if owner == NULL:
         return Py_None
+    cdef PyObject* inherited = class_attribute(memo, Py_TYPE(owner), name)
     cdef PyObject* value = item(memo, instance_dict(owner), name)
-    if value == NULL:
-        value = class_attribute(memo, Py_TYPE(owner), name)
-    return value if value != NULL else Py_None
+    return value if value != NULL else inherited if inherited != NULL else Py_None
 
 
 cdef Py_ssize_t[2] fixed_lengths = [0, 1]

@@ -87,8 +87,7 @@ cdef inline int check(int status, what) except -1:
 cdef int ensure_context(int device) except -1:
     """Give a thread that has made no CUDA call yet the primary context of `device`. Return 1 if it had none."""
     cdef void* context = NULL
-    check(cu.cuCtxGetCurrent(&context), "cuCtxGetCurrent")
-    if context == NULL:
+    if cu.cuCtxGetCurrent(&context) != 0 or context == NULL:  # it fails until CUDA has been initialised
         use_device(device)
     return context == NULL
 

@@ -104,7 +104,11 @@ cdef inline ConfigKeywords choose(AutotunerLayer self, Call* call, Frame* frame)
     if unlikely(not is_unchanged(self.known_keys, self.keys)):
         self.known_keys, self.plans = tuple(self.keys), []
     cdef PyObject* plan = find_plan(<PyObject*>self.plans, call, Py_None)
-    plan = hold(frame, plan) if likely(plan != NULL) else hold_object(frame, plan_tuner(self, call))
+    if likely(plan != NULL):
+        hold(frame, plan)
+    else:
+        call = plan_tuner(self, call, frame)
+        plan = last_held(frame)
     if unlikely(plan == Py_None):
         return None
     cdef bint has_key = key_tuning(<AutotunerPlan>plan, call.values, frame)
@@ -114,22 +118,26 @@ cdef inline ConfigKeywords choose(AutotunerLayer self, Call* call, Frame* frame)
     return revalidate_tuned(self, <AutotunerPlan>plan, or_none(tuned), call, &frame.key if has_key else NULL)
 
 
-cdef AutotunerPlan plan_tuner(AutotunerLayer self, Call* call):
-    cdef AutotunerPlan plan = find_equal_plan(self.plans, call, None)
+cdef Call* plan_tuner(AutotunerLayer self, Call* call, Frame* frame) except NULL:
+    """Hold the plan in the frame, or None if there can be none. Return the call as the plan spells it."""
+    cdef AutotunerPlan plan = find_similar_plan(self.plans, &call, None, frame)
     if plan is None and "grid" not in self.known_parameters and "warmup" not in self.known_parameters:
         sources = callback_sources(self.known_parameters, call)
         by_value, by_dtype = tuning.key_arguments(self.known_parameters, self.known_keys, sources)
         plan = AutotunerPlan(by_value + by_dtype)
         plan.keyed, plan.table = len(by_value), Table()
         plan.add_to(call, None, self.plans)
-    return plan
+    hold_object(frame, plan)
+    return call
 
 
 cdef inline bint key_tuning(AutotunerPlan plan, PyObject** values, Frame* frame) except -1:
     """A key that is equal only where Triton's is. False if a value is not one that cannot change."""
     cdef Py_ssize_t i
     cdef PyObject* value
-    cdef uint32_t kind
+    cdef TypeInfo* info
+    cdef bint is_tensor
+    cdef int spelling
     cdef uint64_t dtypes = 1  # a byte for each tensor or Pointer, after a leading 1
     for i in range(plan.keyed):
         value = values[plan.sources[i]]
@@ -140,17 +148,21 @@ cdef inline bint key_tuning(AutotunerPlan plan, PyObject** values, Frame* frame)
         value = values[plan.sources[i]]
         if Py_TYPE(value) == &PyLong_Type:
             continue
-        kind = type_info(value).kind
-        if likely(kind == Kind.TENSOR) or (kind == Kind.POINTER and (<Pointer>value).element):
-            dtypes = dtypes << 8 | (TAG_ARRAY + (tensor_dtype(value) if kind == Kind.TENSOR
+        info = type_info(value)
+        is_tensor = info.reader == Reader.TORCH_READER
+        if likely(is_tensor) or (info.kind == Kind.POINTER and (<Pointer>value).element):
+            dtypes = dtypes << 8 | (TAG_ARRAY + (tensor_dtype(value) if is_tensor
                                                  else TORCH_DTYPES + (<Pointer>value).element))
             if dtypes >> 56:
                 put_word(&frame.key, dtypes)
                 dtypes = 1
-        elif not is_scalar(value) and (name := tuning.dtype_name(<object>value)) is not None:
+        elif not is_scalar(value) and (dtype := getattr(<object>value, "dtype", MISSING)) is not MISSING:
             put_word(&frame.key, dtypes)
             dtypes = 1
-            key_text(frame, name)
+            if spelling := dtype_spelling(dtype):
+                open_typed(frame, spelling)
+            else:
+                key_text(frame, str(dtype))
     put_word(&frame.key, dtypes)
     return True
 
@@ -201,7 +213,7 @@ cdef inline object run_choice(AutotunerLayer self, ConfigKeywords choice, Call* 
     frame.tuner, frame.tuner_thread = <PyObject*>self.kernel, PyThreadState_Get()
     refresh_choice(choice)
     if unlikely(choice.pre_hook is not None):
-        choice.pre_hook({**callback_arguments(self.known_parameters, call), **dict(zip(choice.names, choice.values))})
+        call_pre_hook(self, choice, call)
         refresh_choice(choice)
 
     names, values = choice.names, choice.values
@@ -214,6 +226,13 @@ cdef inline object run_choice(AutotunerLayer self, ConfigKeywords choice, Call* 
     join(inner.values, call.values, given, values)
     join(inner.names, call.names, call.keywords, names)
     return run_inner(self, &inner)
+
+
+cdef int call_pre_hook(AutotunerLayer self, ConfigKeywords choice, Call* call) except -1:
+    shown, names, values = callback_arguments(self.known_parameters, call), choice.names, choice.values
+    put_items(shown, tuple_items(<PyObject*>names), tuple_items(<PyObject*>values), len(names))
+    choice.pre_hook(shown)
+    return 0
 
 
 cdef inline void join(PyObject** out, PyObject** first, Py_ssize_t count, tuple second) noexcept:

@@ -85,6 +85,11 @@ cdef dict callback_sources(parameters, Call* call):
     return sources
 
 
-cdef dict callback_arguments(parameters, Call* call):
-    values = as_tuple(call.values, call.positional + call.keywords) + (or_none(call.grid),)
-    return {name: values[at] if type(at) is int else at[0] for name, at in callback_sources(parameters, call).items()}
+cdef dict callback_arguments(tuple parameters, Call* call):
+    """The dict itself."""
+    cdef dict shown = {}
+    put_items(shown, tuple_items(<PyObject*>parameters), call.values, min(len(parameters), call.positional))
+    if call.grid != NULL:
+        shown["grid"], shown["warmup"] = <object>call.grid, False
+    put_items(shown, call.names, call.values + call.positional, call.keywords)
+    return shown

@@ -116,6 +116,7 @@ cdef class Dispatcher(Layer):
         cdef Request request
         cdef int device
         cdef void* stream
+        cdef PyObject* plan
         refresh_process()
         if unlikely(not (process_state().has_driver or self.prepared) or self.refusal is not None):
             if (reason := why_leave(self)) is not None:
@@ -127,7 +128,11 @@ cdef class Dispatcher(Layer):
             call_pre_run_hooks(self, call)
         init_request(&request, acquire_frame(), stream)
         try:
-            return dispatch(self, plan_for(self, call, device, request.frame), call, device, &request)
+            plan = plan_for(self, call, device, request.frame)
+            if unlikely(plan == NULL):
+                call = revalidate_plan(self, call, device, request.frame)
+                plan = last_held(request.frame)
+            return dispatch(self, plan, call, device, &request)
         finally:
             release_frame(request.frame)
 
@@ -236,26 +241,31 @@ cdef tuple caches_of(Dispatcher self, int device):
     return self.caches(device)
 
 
-cdef inline PyObject* plan_for(Dispatcher self, Call* call, int device, Frame* frame) except NULL:
-    """Triton makes a new binder whenever it forgets a device, and the plans for the old one go with it."""
+cdef inline PyObject* plan_for(Dispatcher self, Call* call, int device, Frame* frame) except? NULL:
+    """The plan, held by the frame, or NULL.
+
+    Triton makes a new binder whenever it forgets a device, and the plans for the old one go with it.
+    """
     cdef PyObject* plan = NULL
     if likely(is_current(self.binder_epoch) and self.device == device):
         plan = find_plan(<PyObject*>self.plans, call, self.binder)
-    return hold(frame, plan) if likely(plan != NULL) else hold_object(frame, revalidate_plan(self, call, device))
+    return hold(frame, plan) if likely(plan != NULL) else NULL
 
 
-cdef Plan revalidate_plan(Dispatcher self, Call* call, int device):
+cdef Call* revalidate_plan(Dispatcher self, Call* call, int device, Frame* frame) except NULL:
+    """Hold the plan in the frame, and return the call as the plan spells it."""
     cdef uint64_t validated_at = stamp()
     binder = caches_of(self, device)[4]
     self.binder, self.device, self.binder_epoch = <PyObject*>binder, device, validated_at
     cdef PyObject* found = find_plan(<PyObject*>self.plans, call, <PyObject*>binder)
-    cdef Plan plan = <Plan>found if found != NULL else find_equal_plan(self.plans, call, binder)
+    cdef Plan plan = <Plan>found if found != NULL else find_similar_plan(self.plans, &call, binder, frame)
     if plan is None:
         plan = <KernelPlan?>self.plan(binder, call.positional, names_of(call), call.grid != NULL)
         binders = [caches[4] for caches in list(self.kernel.device_caches.values())]
         self.plans = [other for other in self.plans if (<Plan>other).basis in binders]
         plan.add_to(call, binder, self.plans)
-    return plan
+    hold_object(frame, plan)
+    return call
 
 
 cdef bint revalidate_variant(Dispatcher self, KernelPlan plan, Variant variant, int device, Frame* frame) except -1:
@@ -274,7 +284,7 @@ cdef bint revalidate_variant(Dispatcher self, KernelPlan plan, Variant variant, 
 
 
 cdef int attach_kernel(Dispatcher self, Variant variant, compiled) except -1:
-    is_ours = has_own_run(<PyObject*>compiled) and isinstance(variant.launcher, Launcher)
+    is_ours = is_direct(<PyObject*>compiled, variant.launcher)
     variant.spec = (<Launcher>variant.launcher).spec_of(<PyObject*>compiled) if is_ours else None
     variant.compiled, variant.used_globals = <PyObject*>compiled, used_globals(self)
     return 0

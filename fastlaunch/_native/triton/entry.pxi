@@ -3,17 +3,29 @@
 # `install()` reach the native code too.
 
 cdef dict bodies  # by entry name: a copy of the function, which runs its bytecode
-cdef object launch_function, make_partial, load_compiled, dispatcher_class
+cdef object make_partial, load_compiled, dispatcher_class, descriptor_class
+cdef object launch_model, runner_model  # what Triton's `kernel[grid]` and `compiled[grid]` give, but for the closure
 cdef object cdiv, next_power_of_2, cdiv_body, next_power_of_2_body, constexpr_body
 cdef Memo cdiv_memo, next_power_of_2_memo
+cdef int64_t most_block_elements
+cdef bint is_installed = False
+
+ctypedef object (*EntryPoint)(object, PyObject**, size_t, PyObject*)
 
 
 cdef configure_entries(settings):
-    global bodies, launch_function, make_partial, dispatcher_class, load_compiled, constexpr_body
+    global bodies, make_partial, dispatcher_class, load_compiled, constexpr_body, descriptor_class, most_block_elements
     global cdiv, next_power_of_2, cdiv_body, next_power_of_2_body
-    bodies, launch_function, make_partial = settings.bodies, settings.functions["launch"], settings.make_partial
+    global launch_model, runner_model
+    bodies, make_partial = settings.bodies, settings.make_partial
     dispatcher_class, load_compiled = settings.dispatcher_class, settings.load_compiled
+    descriptor_class, most_block_elements = settings.descriptor_class, settings.most_block_elements
+    if make_partial is not None:  # this Python does not pass the flag on to a subclass
+        (<Type*>make_partial).tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL
     constexpr_body = bodies["constexpr_call"]
+    launch_model, runner_model = settings.launch_model, settings.runner_model
+    PyFunction_SetVectorcall(as_function(launch_model), <vectorcallfunc>enter_launch)
+    PyFunction_SetVectorcall(as_function(runner_model), <vectorcallfunc>enter_runner)
     (cdiv, cdiv_body), (next_power_of_2, next_power_of_2_body) = settings.cdiv, settings.next_power_of_2
     layers = {"jit_run": dispatcher_class, "autotuner_run": AutotunerLayer, "heuristics_run": HeuristicsLayer}
     for entry, layer_class in layers.items():
@@ -22,16 +34,21 @@ cdef configure_entries(settings):
 
 def redirect(function, str entry not None):
     """Send calls of a Python function to the named entry."""
+    global is_installed
     cdef dict entries = {
-        "getitem": <size_t>enter_getitem, "launch": <size_t>enter_launch, "jit_run": <size_t>enter_jit_run,
+        "getitem": <size_t>enter_getitem, "descriptor_checks": <size_t>enter_descriptor_checks,
+        "jit_run": <size_t>enter_jit_run,
         "autotuner_run": <size_t>enter_autotuner_run, "heuristics_run": <size_t>enter_heuristics_run,
         "compiled_getitem": <size_t>enter_compiled_getitem, "constexpr_call": <size_t>enter_constexpr_call,
     }
     PyFunction_SetVectorcall(as_function(function), <vectorcallfunc><size_t>entries[entry])
+    is_installed = True
 
 
 def restore(function):
     """Let a function run its bytecode again."""
+    global is_installed
+    is_installed = False
     PyFunction_SetVectorcall(as_function(function), as_function(constexpr_body).vectorcall)
 
 
@@ -45,27 +62,47 @@ cdef object call_body(entry, PyObject** args, size_t nargsf, PyObject* kwnames):
     return PyObject_Vectorcall(bodies[entry], args, nargsf, kwnames)
 
 
+cdef object run_bytecode(function, PyObject** args, size_t nargsf, PyObject* kwnames):
+    return (<EntryPoint>as_function(constexpr_body).vectorcall)(function, args, nargsf, kwnames)
+
+
 cdef object enter_getitem(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
     if PyVectorcall_NARGS(nargsf) != 2 or kwnames != NULL:
         return call_body("getitem", args, nargsf, kwnames)
     cdef PyObject* layer = recent_layer(args[0])
     if layer == NULL:
-        return new_launch(<object>args[0], <object>args[1])
-    if likely(is_same_grid(<PyObject*>(<Layer>layer).last_grid, args[1])):
+        return new_closure(launch_model, PyCell_New(args[0]), args[1])
+    if likely(is_same_grid(<PyObject*>(<Layer>layer).last_grid, args[1])
+              and is_unused(<PyObject*>(<Layer>layer).last_launch)):
         return (<Layer>layer).last_launch
     return remember_launch(<Layer>layer, <object>args[1])
 
 
+cdef inline bint is_unused(PyObject* kept) noexcept:
+    """Whether nobody could tell it from a new one: it has no other owner, and has been given no attribute."""
+    if Py_REFCNT(kept) != 1:
+        return False
+    return ((<PyFunctionObject*>kept).func_dict if likely(PyFunction_Check(kept)) else instance_dict(kept)) == NULL
+
+
 cdef object remember_launch(Layer layer, grid):
-    result = new_launch(layer.kernel, grid)
+    if unlikely(layer.cell is None or PyCell_GET(<PyObject*>layer.cell) != <PyObject*>layer.kernel):
+        layer.cell = PyCell_New(<PyObject*>layer.kernel)
+    result = new_closure(launch_model, layer.cell, <PyObject*>grid)
     if is_int_grid(<PyObject*>grid):
         layer.last_grid, layer.last_launch = grid, result
     return result
 
 
-cdef object new_launch(kernel, grid):
-    pair = (kernel, grid)
-    return PyMethod_New(launch_function, pair) if likely(make_partial is None) else make_partial(launch_function, pair)
+cdef inline object new_closure(model, kernel_cell, PyObject* grid):
+    """The very function that Triton's `__getitem__` makes, with an entry point in its vectorcall slot."""
+    function = copy_function(model, (PyCell_New(grid), kernel_cell))
+    return function if likely(make_partial is None) else make_partial(function)
+
+
+cdef inline PyObject* closed_over(function, Py_ssize_t index) noexcept:
+    """0 is the grid, and 1 the kernel. NULL if the cell has been emptied."""
+    return PyCell_GET(tuple_items(PyFunction_GET_CLOSURE(<PyObject*>function))[index])
 
 
 cdef inline bint split_first(Call* call, PyObject** args, size_t nargsf, PyObject* kwnames) noexcept:
@@ -75,15 +112,16 @@ cdef inline bint split_first(Call* call, PyObject** args, size_t nargsf, PyObjec
     return call.positional >= 0
 
 
-cdef object enter_launch(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
+cdef object enter_launch(function, PyObject** args, size_t nargsf, PyObject* kwnames):
     cdef Call call
-    if unlikely(not split_first(&call, args, nargsf, kwnames) or Py_TYPE(args[0]) != &PyTuple_Type
-                or Py_SIZE(args[0]) != 2):
-        return call_body("launch", args, nargsf, kwnames)
-    call.grid = tuple_items(args[0])[1]
-    if unlikely(has_foreign_driver()):
-        return run_python(<object>tuple_items(args[0])[0], &call)
-    return run(tuple_items(args[0])[0], &call)
+    cdef PyObject* kernel = closed_over(function, 1)
+    init_call(&call, args, nargsf, kwnames)
+    call.grid = closed_over(function, 0)
+    if unlikely(not is_installed or kernel == NULL or call.grid == NULL):
+        return run_bytecode(function, args, nargsf, kwnames)
+    if unlikely(has_foreign_driver()) and not isinstance(or_none(recent_layer(kernel)), Dispatcher):
+        return run_python(<object>kernel, &call)  # a wrapper is left to Triton; a dispatcher counts what it leaves
+    return run(kernel, &call)
 
 
 cdef object enter_jit_run(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
@@ -110,11 +148,24 @@ cdef object enter_heuristics_run(_function, PyObject** args, size_t nargsf, PyOb
 cdef object enter_compiled_getitem(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
     if PyVectorcall_NARGS(nargsf) != 2 or kwnames != NULL or has_foreign_driver():
         return call_body("compiled_getitem", args, nargsf, kwnames)
-    cdef CompiledLaunch runner = CompiledLaunch.__new__(CompiledLaunch)
-    runner.subject, runner.grid = <object>args[0], <object>args[1]
-    if runner.subject.module is None or not isinstance(runner.subject._run, Launcher):
-        load_compiled(runner.subject)
-    return runner
+    compiled = <object>args[0]
+    if compiled.module is None or not isinstance(compiled._run, Launcher):
+        load_compiled(compiled)
+    return new_closure(runner_model, PyCell_New(args[0]), args[1])
+
+
+cdef object enter_runner(function, PyObject** args, size_t nargsf, PyObject* kwnames):
+    cdef Call call
+    init_call(&call, args, nargsf, kwnames)
+    if not launch_compiled(or_none(closed_over(function, 1)), or_none(closed_over(function, 0)), &call):
+        return run_bytecode(function, args, nargsf, kwnames)
+
+
+cdef object enter_descriptor_checks(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
+    """`TensorDescriptor.__post_init__`, which costs more than the launch that the descriptor is made for."""
+    if (PyVectorcall_NARGS(nargsf) != 1 or kwnames != NULL or type(<object>args[0]) is not descriptor_class
+            or not is_valid_descriptor(<object>args[0], most_block_elements)):
+        return call_body("descriptor_checks", args, nargsf, kwnames)
 
 
 cdef object enter_constexpr_call(_function, PyObject** args, size_t nargsf, PyObject* kwnames):

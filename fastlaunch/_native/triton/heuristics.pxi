@@ -34,15 +34,20 @@ cdef class HeuristicsLayer(WrapperLayer):
             return run_stock(self, call)
         cdef PyObject* found = find_plan(<PyObject*>self.plans, call, <PyObject*>self.names)
         functions = self.functions  # taken with the names, before any Python can run
-        cdef HeuristicsPlan plan = (<HeuristicsPlan>found if likely(found != NULL)
-                                    else plan_heuristics(self, call, self.names))
+        cdef HeuristicsPlan plan
         cdef Py_ssize_t given = call.positional + call.keywords
-        cdef Call inner = call[0]
-        inner.values = <PyObject**>alloca((given + Py_SIZE(<PyObject*>functions) + 1) * sizeof(PyObject*))
-        inner.names = tuple_items(<PyObject*>plan.inner_names)
-        memcpy(inner.values, call.values, given * sizeof(PyObject*))
+        cdef Call inner
         cdef Frame* frame = acquire_frame()
         try:
+            if likely(found != NULL):
+                plan = <HeuristicsPlan>found
+            else:
+                call = plan_heuristics(self, call, self.names, functions, frame)
+                plan = <HeuristicsPlan>last_held(frame)
+            inner = call[0]
+            inner.values = <PyObject**>alloca((given + Py_SIZE(<PyObject*>functions) + 1) * sizeof(PyObject*))
+            inner.names = tuple_items(<PyObject*>plan.inner_names)
+            memcpy(inner.values, call.values, given * sizeof(PyObject*))
             apply_heuristics(self, plan, functions, &inner, frame)
             return run_inner(self, &inner)
         finally:
@@ -73,7 +78,7 @@ cdef int apply_heuristics(HeuristicsLayer self, HeuristicsPlan plan, tuple funct
         if recipe.only_read or (Py_REFCNT(<PyObject*>shown) == 1 and is_unedited(shown, plan.keys, values, size)):
             PyDict_SetItem(shown, inner.names[place], <PyObject*>result)
         else:
-            shown = callback_arguments(self.kernel.arg_names, inner)
+            shown = callback_arguments(tuple(self.kernel.arg_names), inner)
         values[slot], size = <PyObject*>result, max(size, slot + 1)
     return 0
 
@@ -96,8 +101,14 @@ cdef int choose_recipe(HeuristicsPlan plan, tuple functions) except -1:
     return 0
 
 
-cdef HeuristicsPlan plan_heuristics(HeuristicsLayer self, Call* call, tuple names):
-    cdef HeuristicsPlan plan = find_equal_plan(self.plans, call, names)
+cdef Call* plan_heuristics(HeuristicsLayer self, Call* call, tuple names, tuple functions, Frame* frame) except NULL:
+    """Hold the plan in the frame, and return the call as the plan spells it."""
+    cdef Call* reordered = call
+    cdef HeuristicsPlan plan = find_similar_plan(self.plans, &reordered, names, frame)
+    if plan is not None and has_codes(plan.recipe, functions) and plan.recipe.only_read:
+        call = reordered  # no heuristic can see the order
+    else:
+        plan = find_equal_plan(self.plans, call, names)
     if plan is None:
         sources, given = callback_sources(self.known_parameters, call), names_of(call)
         plan = HeuristicsPlan(list(sources.values()))
@@ -105,4 +116,5 @@ cdef HeuristicsPlan plan_heuristics(HeuristicsLayer self, Call* call, tuple name
         plan.inner_names = given + tuple([name for name in names if name not in given])
         plan.places = tuple([plan.inner_names.index(name) for name in names])
         plan.add_to(call, names, self.plans)
-    return plan
+    hold_object(frame, plan)
+    return call

@@ -3,13 +3,13 @@
 cdef enum:
     LEADING = 9  # the arguments of `run` before the kernel's own
 
-cdef object run_property, stock_compiled_getitem
+cdef object run_property
 cdef Memo run_property_memo
 
 
 cdef configure_launcher(settings):
-    global run_property, stock_compiled_getitem
-    run_property, stock_compiled_getitem = settings.compiled_run, settings.bodies["compiled_getitem"]
+    global run_property
+    run_property = settings.compiled_run
 
 
 @cython.final
@@ -32,6 +32,7 @@ cdef class Launcher(Callable):
     cdef public Counters counters
     cdef public str name
     cdef public object stock_launcher  # what `stock` gives, once it has been made
+    cdef readonly object detour  # if not None, is called with the launcher and the arguments of each launch
     cdef object function, packed_metadata  # what `spec` was made for
     cdef LaunchSpec spec
     cdef Memo function_memo, packed_memo
@@ -45,6 +46,11 @@ cdef class Launcher(Callable):
     def stock(self):
         """The launcher to use while another driver is active, or None to go on as before."""
         raise NotImplementedError
+
+    def reconsider(self, detour):
+        """Something that `make_spec` reads has changed."""
+        self.spec, self.detour = None, detour
+        end_epoch()
 
     cdef LaunchSpec spec_for(self, PyObject* function, PyObject* packed_metadata):
         if function == <PyObject*>self.function and packed_metadata == <PyObject*>self.packed_metadata:
@@ -65,6 +71,8 @@ cdef class Launcher(Callable):
         """`run(x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *args)`"""
         cdef Request request
         cdef PyObject** given = call.values
+        if self.detour is not None:
+            return forward(self.detour, <PyObject*>self, call)
         refresh_process()
         if not process_state().has_driver and (stock := self.stock_launcher or self.stock()) is not None:
             return forward(stock, NULL, call)
@@ -99,38 +107,35 @@ cdef int set_hooks(Request* request, compiled, grid, PyObject** values, Py_ssize
     return 0
 
 
-cdef inline bint has_own_run(PyObject* compiled) noexcept:
-    """Whether `compiled.run` is still Triton's property, which gives `compiled._run`."""
-    return class_attribute(&run_property_memo, Py_TYPE(compiled), "run") == <PyObject*>run_property
+cdef inline bint is_direct(PyObject* compiled, launcher) noexcept:
+    """Whether `compiled.run(...)` would do nothing but call our `launch`. `launcher` is `compiled._run`."""
+    return (isinstance(launcher, Launcher) and (<Launcher>launcher).detour is None
+            and class_attribute(&run_property_memo, Py_TYPE(compiled), "run") == <PyObject*>run_property)
 
 
-@cython.final
-cdef class CompiledLaunch(Callable):
-    """What `compiled[grid]` gives."""
-
-    cdef object call(self, Call* call):
-        cdef Request request
-        cdef int device
-        cdef void* stream
-        cdef bint has_stream = call.keywords == 1 and <object>call.names[0] == "stream"
-        launcher = self.subject._run
-        refresh_process()
-        if (not process_state().has_driver or call.keywords != has_stream or not isinstance(launcher, Launcher)
-                or not has_own_run(<PyObject*>self.subject)):
-            return forward(stock_compiled_getitem(self.subject, self.grid), NULL, call)
-        if has_stream and call.values[call.positional] != Py_None:
-            stream = <void*><size_t>read_unsigned(<object>call.values[call.positional])
-        else:
-            read_device_and_stream(&device, &stream)
-        cdef LaunchSpec spec = (<Launcher>launcher).spec_of(<PyObject*>self.subject)
-        ensure_context(spec.device)
-        init_request(&request, acquire_frame(), stream)
-        try:
-            set_grid_and_hooks(spec, &request, <PyObject*>self.subject, <PyObject*>self.grid, call.values,
-                               call.positional)
-            if len(self.grid) < 3:
-                raise IndexError(f"{spec.layout.name}: grid: a CompiledKernel needs three dimensions")
-            launch(spec, &request, call.values, call.positional)
-        finally:
-            release_frame(request.frame)
-        (<Launcher>launcher).counters.fast += 1
+cdef bint launch_compiled(compiled, grid, Call* call) except -1:
+    """`compiled[grid](...)`. False if that is left to Triton."""
+    cdef Request request
+    cdef int device
+    cdef void* stream
+    cdef bint has_stream = call.keywords == 1 and <object>call.names[0] == "stream"
+    launcher = compiled._run
+    refresh_process()
+    if not process_state().has_driver or call.keywords != has_stream or not is_direct(<PyObject*>compiled, launcher):
+        return False
+    if has_stream and call.values[call.positional] != Py_None:
+        stream = <void*><size_t>read_unsigned(<object>call.values[call.positional])
+    else:
+        read_device_and_stream(&device, &stream)
+    cdef LaunchSpec spec = (<Launcher>launcher).spec_of(<PyObject*>compiled)
+    ensure_context(spec.device)
+    init_request(&request, acquire_frame(), stream)
+    try:
+        set_grid_and_hooks(spec, &request, <PyObject*>compiled, <PyObject*>grid, call.values, call.positional)
+        if len(grid) < 3:
+            raise IndexError(f"{spec.layout.name}: grid: a CompiledKernel needs three dimensions")
+        launch(spec, &request, call.values, call.positional)
+    finally:
+        release_frame(request.frame)
+    (<Launcher>launcher).counters.fast += 1
+    return True

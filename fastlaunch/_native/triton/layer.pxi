@@ -24,6 +24,7 @@ cdef class Layer:
     cdef Memo run_memo
     cdef list plans
     cdef object last_grid, last_launch  # see `is_same_grid`
+    cdef object cell  # holds the kernel, for each `kernel[grid]` to share
     cdef size_t place  # in `recent_layers`
 
     def __cinit__(self):

@@ -1,0 +1,68 @@
+"""Digests of the Triton code that fastlaunch stands in for, by which a fork is told from the release it is named as.
+
+Comments, docstrings and layout do not count. Run this module to print the digests of the installed Triton.
+"""
+
+import functools
+import os
+import re
+import zlib
+from collections.abc import Sequence
+
+import triton
+
+# By file: the definitions, or None for all of it.
+_REPLACED = {
+    "__init__.py": "cdiv next_power_of_2",
+    "_utils.py": "validate_block_shape",
+    "backends/nvidia/compiler.py": "CUDABackend.pack_metadata",
+    "backends/nvidia/driver.c": None,
+    "backends/nvidia/driver.py": "CudaUtils CudaLauncher CudaDriver.__init__ make_launcher make_tensordesc_arg",
+    "compiler/compiler.py": "CompiledKernel.run CompiledKernel.launch_metadata CompiledKernel.__getitem__",
+    "runtime/autotuner.py": "Autotuner.run Heuristics.run Config.all_kwargs",
+    "runtime/jit.py": "KernelInterface.__getitem__ JITFunction.run JITFunction.create_binder compute_cache_key "
+    "create_function_from_signature ConstexprFunction.__call__ TensorWrapper.data_ptr",
+    "tools/tensor_descriptor.py": "TensorDescriptor",
+}
+_PYTHON_PROSE = re.compile(r'(?s:\n *""".*?""")|#(?: .*|$)', re.MULTILINE)
+_C_PROSE = re.compile(r"//.*|(?s:/\*.*?\*/)")
+
+
+def _definition(source: str, name: str) -> str:
+    """The text of a function, class or `Class.method`, with its overloads; empty if there is none."""
+    for depth, part in enumerate(name.split(".")):
+        indent = "    " * depth
+        source = "".join(
+            re.findall(rf"(?s)\n{indent}(?:def|class) {part}\b.*?(?=\n{indent}(?:def |class |@)|\Z)", source)
+        )
+    return source
+
+
+def _digest(file: str, names: str | None) -> str:
+    try:
+        with open(os.path.join(os.path.dirname(triton.__file__), file), encoding="utf-8") as opened:
+            source = opened.read()
+    except OSError:
+        return "missing"
+    if names is None:
+        code = _C_PROSE.sub("", source)
+    else:
+        code = _PYTHON_PROSE.sub("", "".join(_definition(source, name) for name in names.split()))
+    return f"{zlib.crc32(''.join(code.split()).encode()):08x}"
+
+
+@functools.cache
+def installed() -> str:
+    """A digest for each file."""
+    return " ".join(_digest(file, names) for file, names in _REPLACED.items())
+
+
+def differences(known: Sequence[str]) -> list[str]:
+    """The files in which the installed Triton differs from the nearest of the known fingerprints."""
+    ours = installed().split()
+    pairs = (zip(_REPLACED, ours, each.split(), strict=True) for each in known)
+    return min(([file for file, found, wanted in pair if found != wanted] for pair in pairs), key=len)
+
+
+if __name__ == "__main__":
+    print(installed())
