@@ -48,6 +48,25 @@ def test_doctor_says_whether_a_launch_works():
     assert ("right result, on the fast path" if has_gpu else "not active: there is no NVIDIA driver") in result.stdout
 
 
+def test_doctor_names_packages_that_overwrite_triton(tmp_path, monkeypatch):
+    assert "clash" not in command("doctor").stdout
+    record = tmp_path / "fbtriton-3.7.4.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: fbtriton\nVersion: 3.7.4\n")
+    (record / "top_level.txt").write_text("triton\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    assert "fbtriton and triton each install the package 'triton'" in command("doctor").stdout
+
+
+@pytest.mark.parametrize(("package", "words"), [("cuda", "cuda.bindings"), ("triton", "Triton cannot be imported")])
+def test_doctor_reports_a_broken_dependency(tmp_path, monkeypatch, package, words):
+    (tmp_path / package).mkdir()
+    (tmp_path / package / "__init__.py").write_text("raise ImportError('broken')" * (package == "triton"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    result = command("doctor")
+    assert result.returncode == 1 and words in result.stdout and "Traceback" not in result.stderr
+
+
 @pytest.mark.parametrize(
     "args",
     [

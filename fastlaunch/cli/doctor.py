@@ -6,19 +6,8 @@ import platform
 from collections.abc import Callable
 from typing import NoReturn
 
-import numpy as np
-import triton
-import triton.language as tl
-
 import fastlaunch
-from fastlaunch.gpu import api, device, memory
-
-_COUNT = 128
-
-
-@triton.jit
-def _count_from(out: tl.tensor, start: tl.tensor, COUNT: tl.constexpr) -> None:
-    tl.store(out + tl.arange(0, COUNT), start + tl.arange(0, COUNT))
+from fastlaunch import errors
 
 
 def _show(label: str, value: object) -> None:
@@ -32,7 +21,18 @@ def _version(package: str) -> str:
         return "not installed"
 
 
+def _show_triton() -> None:
+    """Triton's forks install the same files under other names, so pip lets one overwrite another."""
+    owners = sorted(set(importlib.metadata.packages_distributions().get("triton", ())))
+    _show("triton", ", ".join(f"{owner} {_version(owner)}" for owner in owners) or "not installed by pip")
+    if len(owners) > 1:
+        _show("clash", f"{' and '.join(owners)} each install the package 'triton', and have overwritten each other")
+        print(" " * 15 + f"run `pip uninstall {' '.join(owners)}`, then install the one that you want")
+
+
 def _show_devices() -> None:
+    from fastlaunch.gpu import api, device
+
     api.start()
     _show("driver", f"CUDA {api.version() // 1000}.{api.version() % 1000 // 10}")
     for index in range(device.count()):
@@ -40,37 +40,29 @@ def _show_devices() -> None:
         print(" " * 15 + ", ".join(f"{key} {value}" for key, value in device.properties(index).items()))
 
 
-def _try_a_launch() -> None:
-    buffer, result = memory.Allocation(4 * _COUNT), np.zeros(_COUNT, np.int32)
-    for start in (3, 7):
-        _count_from[(1,)](fastlaunch.pointer(buffer.data_ptr(), "i32"), start, _COUNT)
-    memory.copy(result.ctypes.data, buffer.data_ptr(), result.nbytes, 0)
-    device.synchronize()
-    if not np.array_equal(result, np.arange(7, 7 + _COUNT)):
-        raise RuntimeError("the kernel gave a wrong result")
-    if fastlaunch.stats(_count_from).fast != 1:
-        raise RuntimeError(f"the launch did not take the fast path: {fastlaunch.stats(_count_from)}")
-
-
 def main(options: argparse.Namespace, fail: Callable[[str], NoReturn]) -> int:
     _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     _show("fastlaunch", _version("fastlaunch"))
-    _show("triton", triton.__version__)
+    _show_triton()
     for package in ("cuda-bindings", "torch"):
         _show(package, _version(package))
-    fastlaunch.install()
+    try:
+        fastlaunch.install()
+    except Exception as error:
+        _show("status", f"Triton cannot be imported: {errors.summary(error)}")
+        return 1
     try:
         _show_devices()
-    except RuntimeError as error:
-        _show("driver", str(error).partition("\n")[0])
+    except Exception as error:
+        _show("driver", errors.summary(error))
     _show("status", fastlaunch.status())
     if not fastlaunch.status():
         _show("test launch", "not tried")
         return 1
     try:
-        _try_a_launch()
+        importlib.import_module("fastlaunch.cli.trial").launch()
     except Exception as error:
-        _show("test launch", f"failed: {type(error).__name__}: {error}")
+        _show("test launch", f"failed: {errors.summary(error)}")
         return 1
     _show("test launch", "right result, on the fast path")
     return 0
