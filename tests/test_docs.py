@@ -45,8 +45,10 @@ def test_the_ci_recipe_fails_on_a_regression(tmp_path):
     save, compare = (
         shlex.split(line, comments=True) for line in blocks(ROOT / "docs" / "testing.md", "sh")[0].splitlines()
     )
-    shutil.copytree(ROOT / "examples" / "ci", tmp_path, dirs_exist_ok=True)
-    test = tmp_path / "test_launch_time.py"
+    folder = tmp_path / save[1]
+    shutil.copytree(ROOT / "examples" / "ci", folder)
+    (tmp_path / "pytest.ini").touch()
+    test = folder / "test_launch_time.py"
     quick = test.read_text()
     slow = quick.replace("def launch_code(x, n):", "def launch_code(x, n):\n    __import__('time').sleep(0.05)")
 
@@ -54,6 +56,9 @@ def test_the_ci_recipe_fails_on_a_regression(tmp_path):
         test.write_text(source)
         return subprocess.run([sys.executable, "-B", "-m", *command], cwd=tmp_path, capture_output=True, text=True)
 
+    assert run(["pytest", "--benchmark-disable"], quick).returncode == 0  # from the root, with the project's tests
+    unsaved = run(compare, quick)
+    assert unsaved.returncode != 0 and "no saved run" in unsaved.stdout
     assert run(save, quick).returncode == 0
     regressed = run(compare, slow)
     assert regressed.returncode != 0 and "has failed PercentageRegressionCheck" in regressed.stdout + regressed.stderr
