@@ -194,6 +194,7 @@ SHAPES = [
         "rebuilt",
         "3 descriptors made on every call",
         call="kernel[(1,)](describe(x), describe(y), describe(out), ROW=0)",
+        target=1.9,
     ),
     Case("scratch", "a device-side descriptor", _DEVICE_DESCRIPTOR, "kernel[(1,)](out, x, 64)", needs_hopper=True),
     _variant(_SMALL, "pdl", "launch_pdl", call=_SMALL.call[:-1] + ", launch_pdl=True)", needs_hopper=True),
@@ -226,6 +227,152 @@ SHAPES = [
 ]
 
 
+_SUBCLASSES = """
+import torch
+class Sub(torch.Tensor):
+    pass
+class Weight(torch.nn.Parameter):
+    pass
+def weight(tensor):
+    made = Weight(tensor)
+    made.weight_loader = print
+    return made
+"""
+_OTHER_ARRAYS = """
+class Array:
+    def __init__(self, array):
+        self.array, self.address, self.dtype = array, array.data_ptr(), tl.float32
+    def data_ptr(self):
+        return self.address
+"""
+_ORDERS = """
+import itertools, random
+given = dict(KEYWORDS)
+orders = [dict(random.Random(seed).sample(list(given.items()), len(given))) for seed in range(1000)]
+orders = itertools.cycle(orders)
+"""
+
+
+def _converted(of: Case, name: str, title: str, source: str, convert: str, count: int, **changes: object) -> Case:
+    """The case with each of its `count` arrays passed through the expression `convert`, which names it `x`."""
+    arrays = ", ".join(_names(count, 0)[0])
+    return _variant(of, name, title, f"{source}{arrays} = [{convert} for x in ({arrays})]\n", **changes)
+
+
+def _reordered(of: Case, name: str, title: str, tensors: int, ints: int, more: str = "") -> Case:
+    keywords = ", ".join(f"{key}={key}" for names in _names(tensors, ints)[:2] for key in names) + more
+    call = f"{of.call.rpartition('](')[0]}](**next(orders))"
+    return _variant(of, name, title, _ORDERS.replace("KEYWORDS", keywords), call=call)
+
+
+def _spelled(name: str, title: str, parameters: str, arguments: str, more: str = "", needs_torch: bool = False) -> Case:
+    """Three arrays, then the given parameters."""
+    source = "out, x, y = array(), array(), array()\n" + more + _kernel(["out, x, y", parameters], "tl.store(out, 7.0)")
+    return Case(name, title, source, f"kernel[(1,)](out, x, y, {arguments})", needs_torch=needs_torch)
+
+
+def _gridded(name: str, title: str, grid: str, more: str = "") -> Case:
+    return _variant(_SMALL, name, title, more, call=_SMALL.call.replace("(1,)", grid))
+
+
+_ACTIVATION = "@triton.jit\ndef silu(x):\n    return x\n"
+_OPTIONS = """
+import dataclasses, enum
+class Mode(enum.Enum):
+    FAST = 1
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    rows: int = 16
+    swizzle: str = "none"
+mode, tiling = Mode.FAST, Tiling()
+"""
+_FOUR = "a: tl.constexpr, b: tl.constexpr, c: tl.constexpr, d: tl.constexpr"
+_KEYED_BY_DTYPE = _AUTOTUNE.replace("['n0']", "['n0', 'DTYPE']")
+_PRE_HOOK = "for config in kernel.configs:\n    config.pre_hook = lambda args: args['out']\n"
+
+_FROM_TENSOR = "TensorDescriptor.from_tensor({}, [16, 16])"
+_JIT_OPTIONS = """
+kernel = triton.jit(
+    kernel.fn, do_not_specialize=["n0"], do_not_specialize_on_alignment=["x1"], launch_metadata=lambda *_: {}
+)
+"""
+_WORN_CLASS = """
+tuner = kernel.fn
+tuner.__class__ = type("Worn", (type(tuner),), {})
+for count in range(2000):  # from Python 3.13, more changes than a class has versions
+    type(tuner).count = getattr(tuner, "count", 0) + 1
+"""
+
+# Other ways in which libraries spell a launch.
+SPELLINGS = [
+    _converted(_SMALL, "tensor-subclass", "a Tensor subclass", _SUBCLASSES, "x.as_subclass(Sub)", 3, needs_torch=True),
+    _converted(
+        ROWS[3],
+        "tuned-subclass",
+        "a Tensor subclass, autotuned",
+        _SUBCLASSES,
+        "x.as_subclass(Sub)",
+        8,
+        needs_torch=True,
+    ),
+    _converted(_SMALL, "weight", "a Parameter subclass", _SUBCLASSES, "weight(x)", 3, needs_torch=True),
+    _converted(_SMALL, "reinterpret", "triton.reinterpret", "", "triton.reinterpret(x, tl.int32)", 3, needs_torch=True),
+    _converted(_SMALL, "other-arrays", "arrays that are not torch's", _OTHER_ARRAYS, "Array(x)", 3),
+    _converted(ROWS[3], "tuned-arrays", "arrays that are not torch's, autotuned", _OTHER_ARRAYS, "Array(x)", 8),
+    _reordered(ROWS[1], "reordered", "keywords in a new order on every call", 8, 12, ", BLOCK=128"),
+    _reordered(ROWS[3], "tuned-reordered", "keywords in a new order, autotuned", 8, 12),
+    _reordered(ROWS[4], "heuristics-reordered", "keywords in a new order, under heuristics", 6, 4),
+    _gridded("list-grid", "a list for a grid", "[1, 1]"),
+    _gridded("numpy-grid", "a NumPy int in the grid", "(blocks,)", "import numpy\nblocks = numpy.int64(1)\n"),
+    _gridded("get-grid", "a grid lambda that uses meta.get", "lambda meta: (meta.get('SPLIT', 1),)"),
+    _variant(_SMALL, "run", "kernel.run", call="kernel.run(out, x1, x2, n0, BLOCK=128, grid=(1,), warmup=False)"),
+    _variant(ROWS[3], "pre-hook", "configs with a pre_hook", _PRE_HOOK),
+    _variant(SHAPES[1], "worn-class", "8 heuristics over an often-patched class", _WORN_CLASS),
+    _variant(
+        _SMALL,
+        "unspecialized",
+        "do_not_specialize and launch_metadata",
+        _JIT_OPTIONS,
+        call="kernel[(1,)](out, x1, x2, i, BLOCK=128)",
+    ),
+    _variant(
+        _SMALL,
+        "helpers",
+        "cdiv and next_power_of_2 in the call; options by **",
+        "extra = {'num_warps': 4, 'num_stages': 1}\n",
+        call="kernel[(triton.cdiv(n0, 1024),)](out, x1, x2, n0, BLOCK=triton.next_power_of_2(n0), **extra)",
+    ),
+    _spelled("strides", "strides by *", "s0, s1", "*x.stride(), *y.stride()", needs_torch=True),
+    _spelled("large", "ints over 2**30", "a, b, c, d", "2**31 - 1, 2**33, 2**40, -2**35"),
+    _spelled("tuples", "tuples of tensors and strides", "pointers, strides", "(x, y, out), (4096, 64, 1)"),
+    _spelled("dtypes", "constexpr dtypes and strings", _FOUR, "tl.bfloat16, tl.float32, 'silu', 0.5"),
+    _spelled("function", "a constexpr function", "f: tl.constexpr, args", "silu, (1.0, 7.0)", _ACTIVATION),
+    _spelled("enum", "a constexpr enum", "mode: tl.constexpr", "mode", _OPTIONS),
+    _spelled("dataclass", "a constexpr dataclass", "tiling: tl.constexpr", "tiling", _OPTIONS),
+    _spelled("torch-dtype", "a constexpr torch dtype", "DTYPE: tl.constexpr", "x.dtype", needs_torch=True),
+    _spelled(
+        "annotated", "annotated scalars", "a: tl.int64, b: tl.float32, c: tl.uint32, d: tl.int1", "7, 0.5, 3, True"
+    ),
+    _spelled("options", "four options", "n", "7, num_warps=4, num_stages=3, maxnreg=None, enable_fp_fusion=False"),
+    Case(
+        "tuned-by-dtype",
+        "autotuned with a torch dtype in the key",
+        "out = array()\n"
+        + _kernel(["out, n0, DTYPE: tl.constexpr, BLOCK: tl.constexpr"], "tl.store(out, 7.0)", _KEYED_BY_DTYPE),
+        "kernel[(1,)](out, 1024, out.dtype)",
+        needs_torch=True,
+    ),
+    _variant(
+        ROWS[5],
+        "from-tensor",
+        "3 descriptors by from_tensor on every call",
+        "x, y, tiles = (each.view(64, 64) for each in (x, y, out))\n",
+        call="kernel[(1,)]({}, {}, {}, ROW=0)".format(*map(_FROM_TENSOR.format, ("x", "y", "tiles"))),
+        needs_torch=True,
+    ),
+]
+
+
 def generated(seed: int, count: int) -> Case:
     """`count` parameters of mixed kinds, spelled at random."""
     choose = random.Random(seed)
@@ -246,4 +393,4 @@ def generated(seed: int, count: int) -> Case:
 
 
 GENERATED = [generated(seed, count) for seed, count in enumerate((0, 1, 5, 11, 27, 64, 128, 1000))]
-ALL = ROWS + SHAPES + GENERATED
+ALL = ROWS + SHAPES + SPELLINGS + GENERATED
