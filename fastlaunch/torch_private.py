@@ -134,7 +134,7 @@ def _dense_fields(torch: Any, ask: Callable[[str, Any], int]) -> list[int]:
         return []
 
 
-def tensor_access() -> tuple[Any, int, list[int], list[int]] | None:
+def tensor_access() -> tuple[int, list[int], Any, list[int]] | None:
     """The arguments for `_launch.attach_torch`, or None if this torch cannot be read in C.
 
     The offset of the C++ tensor inside the Python object differs between versions, so it is found by its value, and
@@ -161,4 +161,4 @@ def tensor_access() -> tuple[Any, int, list[int], list[int]] | None:
 
         if ask("data_ptr", probe) != probe.data_ptr():
             return None
-        return probe, offset, functions, _dense_fields(torch, ask)
+        return offset, functions, probe, _dense_fields(torch, ask)

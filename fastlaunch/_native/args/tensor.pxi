@@ -41,7 +41,7 @@ cdef Torch torch
 torch.gpu = 1
 
 
-def attach_torch(example, Py_ssize_t offset, functions, fields):
+def attach_torch(Py_ssize_t offset, functions, example, fields):
     """`functions` are addresses and `fields` numbers, each in the order of its struct. `fields` may be empty."""
     torch.offset = offset
     torch.dict_offset = <char*>instance_dict_place(<PyObject*>example) - <char*><PyObject*>example
