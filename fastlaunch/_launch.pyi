@@ -21,8 +21,10 @@ def follow_framework(
     stream: Function[[int], int] | None,
     switch_stream: Function[[int], Any] | None,
     stream_address: int,
+    device_address: int = 0,
+    has_one_device: bool = False,
 ) -> None: ...
-def attach_torch(offset: int, functions: Sequence[int]) -> None: ...
+def attach_torch(offset: int, functions: Sequence[int], example: Any, fields: Sequence[int]) -> None: ...
 def take_cpu_tensors_for_device_memory(flag: bool) -> None: ...
 def configure(settings: Settings) -> None: ...
 def probe_private_interfaces(owner: object, name: str) -> tuple[dict[str, Any] | None, int, Any, int]: ...
@@ -52,6 +54,12 @@ class Kind(enum.IntEnum):
     ENUM = 10
     LAYOUT = 11
     CUPY = 12
+
+class Reader(enum.IntEnum):
+    NO_READER = 0
+    TORCH_READER = 1
+    WRAPPER_READER = 2
+    DTYPE_READER = 3
 
 class Mode(enum.IntEnum):
     TYPE_ONLY = 0
@@ -180,6 +188,9 @@ class Launcher(Callable):
     counters: Counters
     name: str
     stock_launcher: Any
+    @property
+    def detour(self) -> Function[..., Any] | None: ...
+    def reconsider(self, detour: Function[..., Any] | None) -> None: ...
     # A subclass supplies:
     def make_spec(self, function: int, packed_metadata: tuple[int, int, int]) -> LaunchSpec: ...
     def stock(self) -> Any: ...
