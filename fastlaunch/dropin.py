@@ -11,6 +11,8 @@ from fastlaunch import _launch, errors, python_private, torch_private
 _lock = threading.RLock()
 _undo: contextlib.ExitStack | None = None
 _why_not_installed = "install() has not been called"
+_borrowers = 0  # blocks of `temporarily` in progress
+_why_off_afterwards: str | None = None  # once they have ended; None to stay installed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,44 +51,59 @@ def _apply() -> contextlib.ExitStack | str:
     return reason
 
 
+def _turn_on() -> None:
+    global _undo, _why_not_installed
+    if _undo is None:
+        outcome = _apply()
+        if isinstance(outcome, str):
+            _why_not_installed = outcome
+        else:
+            _undo = outcome
+
+
+def _turn_off(why: str) -> None:
+    global _undo, _why_not_installed
+    if _undo is not None:
+        from fastlaunch.triton_backend import driver
+
+        with driver.swapping:
+            _undo.close()
+        _undo, _why_not_installed = None, why
+
+
 def install() -> None:
     """Launch every Triton kernel in this process through fastlaunch. Starts neither CUDA nor torch."""
-    global _undo, _why_not_installed
+    global _why_off_afterwards
     with _lock:
-        if _undo is None:
-            outcome = _apply()
-            if isinstance(outcome, str):
-                _why_not_installed = outcome
-            else:
-                _undo = outcome
+        _turn_on()
+        _why_off_afterwards = None
 
 
 def uninstall() -> None:
     """Give launching back to Triton, also for kernels that are already loaded."""
-    global _undo, _why_not_installed
+    global _why_off_afterwards
     with _lock:
-        if _undo is not None:
-            from fastlaunch.triton_backend import driver
-
-            with driver.swapping:
-                _undo.close()
-            _undo, _why_not_installed = None, "uninstall() was called"
+        _why_off_afterwards = "uninstall() was called"
+        if not _borrowers:
+            _turn_off(_why_off_afterwards)
 
 
 @contextlib.contextmanager
 def temporarily() -> Iterator[None]:
-    """Install for the length of a block, unless installed already. One thread at a time."""
-    global _why_not_installed
-    with _lock, contextlib.ExitStack() as stack:
-        before = _why_not_installed
-        if _undo is None:
-            install()
-            stack.callback(uninstall)
-        try:
-            yield
-        finally:
-            stack.close()
-            _why_not_installed = before
+    """Be installed for the length of a block, whatever is called meanwhile. The block runs with no lock held."""
+    global _borrowers, _why_off_afterwards
+    with _lock:
+        if not _borrowers:
+            _why_off_afterwards = _why_not_installed if _undo is None else None
+        _borrowers += 1
+        _turn_on()
+    try:
+        yield
+    finally:
+        with _lock:
+            _borrowers -= 1
+            if not _borrowers and _why_off_afterwards is not None:
+                _turn_off(_why_off_afterwards)
 
 
 def _why_idle() -> str | None:

@@ -84,6 +84,10 @@ cdef class Packed:
     def attribute_ids(self):
         return [self.config.attributes[i].id for i in range(self.config.attribute_count)]
 
+    cdef inline char* first_map(self) noexcept:
+        cdef size_t end = <size_t>(self.packing.cells + self.spec.layout.parameters)
+        return <char*>((end + TENSOR_MAP_BYTES - 1) & -TENSOR_MAP_BYTES)
+
     def copy(self, without_attribute=None, blocks=None):
         """One with parameters of its own, and no `arrays`. `blocks` replaces the grid's width."""
         cdef Packed twin = new_packed(self.spec, &self.config, self.owner)
