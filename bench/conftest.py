@@ -17,6 +17,7 @@ ENV = pytest.StashKey[BenchEnv]()
 
 def pytest_addoption(parser):
     parser.addoption("--bursts", type=int, default=50, help="bursts per contender")
+    parser.addoption("--compile", action="store_true", help="also time torch.compile, which takes minutes")
     parser.addoption("--save-table", metavar="FILE", help="write the results as JSON")
 
 
@@ -42,9 +43,10 @@ def gpu(env):
 def note(request):
     """Add a row of microseconds by contender to this module's table."""
 
-    def add(title, microseconds, target=None):
+    def add(title, microseconds, target=None, per_second=False, table=None):
         row = {"name": request.node.name, "title": title, "target": target, "microseconds": microseconds}
-        request.config.stash[ROWS].setdefault(request.module.__name__, []).append(row)
+        row["per_second"] = per_second
+        request.config.stash[ROWS].setdefault(table or request.module.__name__, []).append(row)
 
     return add
 
@@ -77,6 +79,9 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(report.table(machine, rows))
         for row in rows:
             times = row["microseconds"]
+            if row["per_second"]:
+                rates = ", ".join(f"{name} {1e6 / time:.0f}" for name, time in times.items())
+                terminalreporter.write_line(f"{row['title']}, per second: {rates}")
             if row["target"] and not machine["recording_driver"]:
                 ratio = times["fastlaunch"] / times["floor"]
                 verdict = "met" if ratio <= row["target"] else "MISSED"

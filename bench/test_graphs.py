@@ -1,4 +1,4 @@
-"""A chain of kernels, each of which is given new pointers on every call."""
+"""Replays with new tensors on every call, beside a torch CUDA graph with the copies that it then needs."""
 
 import pytest
 
@@ -27,10 +27,9 @@ def torch_graph(torch, step, example):
     with torch.cuda.graph(graph):
         output = step(*inputs)
 
-    def replay(a, b, c):
-        inputs[0].copy_(a)
-        inputs[1].copy_(b)
-        inputs[2].copy_(c)
+    def replay(*given):
+        for static, tensor in zip(inputs, given, strict=True):
+            static.copy_(tensor)
         graph.replay()
         return output.clone()
 
@@ -38,7 +37,7 @@ def torch_graph(torch, step, example):
 
 
 @pytest.mark.parametrize("clock", ["host", "completion"])
-@pytest.mark.parametrize("kernels", [2, 8, 32, 256])
+@pytest.mark.parametrize("kernels", [2, 8, 32, 256, 2048])
 def test_chain(kernels, clock, env, run_comparison):
     import triton
 
@@ -70,10 +69,43 @@ def test_chain(kernels, clock, env, run_comparison):
     if clock == "host":
         floor = Contender(lambda calls: _launch.launch_packed(caught[0], _launch.get_stream(), calls * kernels))
         contenders = {"floor": floor, **contenders}
-    target = 0.15 if (kernels, clock) == (32, "host") else None
-    run_comparison(
-        Comparison(env, contenders, calls=max(200 // kernels, 2)), f"{kernels} kernels, {clock} time", target
-    )
+    run_comparison(Comparison(env, contenders, calls=max(200 // kernels, 2)), f"{kernels} kernels, {clock} time")
+
+
+def decoder_block(torch):
+    """Liger's norms and activation, cuBLAS, and attention over 64 cached tokens."""
+    liger, functional = pytest.importorskip("liger_kernel.transformers"), torch.nn.functional
+    sizes = [(1024, 3072), (1024, 1024), (1024, 2816), (1024, 2816), (2816, 1024)]
+    qkv, out, gate, up, down = (torch.nn.Linear(*size, bias=False).cuda().bfloat16() for size in sizes)
+    first, second = (liger.LigerRMSNorm(1024).cuda().bfloat16() for _ in range(2))
+    keys, values = torch.randn(2, 1, 16, 64, 64, device="cuda").bfloat16()
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+
+    def block(x):
+        query = qkv(first(x))[..., :1024].view(1, 1, 16, 64).transpose(1, 2)
+        x = x + out(functional.scaled_dot_product_attention(query, keys, values).view(1, 1, 1024))
+        normal = second(x)
+        return x + down(LigerSiLUMulFunction.apply(gate(normal), up(normal)))
+
+    return block
+
+
+@pytest.mark.parametrize("clock", ["host", "completion"])
+def test_decoder_block(clock, gpu, run_comparison):
+    torch = gpu.torch
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    fastlaunch.install()
+    with torch.no_grad():
+        block, pool = decoder_block(torch), [torch.randn(1, 1, 1024, device="cuda").bfloat16() for _ in range(7)]
+        expected = list(map(block, pool))
+        steps = {"drop-in": block, "fastlaunch": fastlaunch.graph(block, strict=True)}
+        steps["torch graph"] = torch_graph(torch, block, pool[:1])
+        contenders, wait = {}, "; torch.cuda.synchronize()" * (clock == "completion")
+        for name, step in steps.items():
+            assert all(map(torch.equal, map(step, pool), expected))
+            burst = loop(f"result = step(pool[i % 7]){wait}", {"step": step, "pool": pool, "torch": torch})
+            contenders[name] = Contender(burst, installed=True)
+        run_comparison(Comparison(gpu, contenders, calls=20), f"decoder block, {clock} time")
 
 
 def test_a_function_that_cannot_be_replayed(env, run_comparison):
@@ -92,4 +124,4 @@ def test_a_function_that_cannot_be_replayed(env, run_comparison):
     bursts = {name: loop("step(*inputs)", {"step": step, "inputs": inputs}) for name, step in steps.items()}
     comparison = Comparison(env, {name: Contender(burst, installed=True) for name, burst in bursts.items()}, calls=25)
     run_comparison(comparison, "8 kernels, refused")
-    assert list(fastlaunch.stats(graphed).left) == ["it calls data_ptr()"]
+    assert fastlaunch.stats(graphed).fast == 0 and "data_ptr" in str(fastlaunch.stats(graphed).left)

@@ -120,13 +120,14 @@ class Graph(Replayer):
         site.failures += 1
         site.reason, site.wait = None, _NEVER  # meanwhile, other threads call plainly
         try:
-            recorder = Recorder(self._settings[0], args, kwargs)
-            result = recorder.call()
+            with contextlib.closing(Recorder(self._settings[0], args, kwargs)) as recorder:
+                result = recorder.call()
+                outcome = recorder.recording(result)
         except BaseException:
             site.wait = self._first_pause * (site.failures >= self._attempts)
             self.counters.misses += 1
             raise
-        outcome, site.wait = recorder.recording(result), 0
+        site.wait = 0
         if isinstance(outcome, Recording):
             self.counters.misses += 1
             self._keep(site, outcome)

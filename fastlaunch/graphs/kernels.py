@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from triton.compiler.compiler import CompiledKernel
 from triton.runtime import _allocation
 from triton.runtime.autotuner import Autotuner, Heuristics
-from triton.runtime.jit import JITCallable, JITFunction
+from triton.runtime.jit import JITCallable, JITFunction, KernelInterface
 
 from fastlaunch import _launch
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from fastlaunch.graphs.state import Node, State
 
 OPAQUE = CompiledKernel, _launch.Nargs
+SCRATCH_ALLOCATOR = _allocation._allocator
+_LAUNCH_FUNCTIONS = tuple(f"{cls.__name__}.__getitem__." for cls in (KernelInterface, CompiledKernel))
 _MEMBERS = {
     JITCallable: ("fn", "hash"),
     JITFunction: ("run", "debug", "pre_run_hooks"),
@@ -29,7 +31,7 @@ def describe(state: "State", node: "Node") -> None:
         state.use_attribute(name, None)
     if isinstance(value, JITCallable):
         node.is_constant = True
-        state.add_root(_allocation._allocator)
+        state.reach(SCRATCH_ALLOCATOR)
     elif isinstance(value, Autotuner):
         state.tuners.append(value)
         configs = [*value.configs, *value.cache.values()]
@@ -37,6 +39,11 @@ def describe(state: "State", node: "Node") -> None:
     elif node.attributes is not None and _is_argument(type(value)):
         state.reach(vars(value))
         state.use_attribute("data_ptr", None)
+
+
+def is_launch(function: Any) -> bool:
+    """Whether it is a `kernel[grid]`, whose closure the core reads without running its code."""
+    return bool(function.__closure__) and function.__qualname__.startswith(_LAUNCH_FUNCTIONS)
 
 
 def _is_argument(cls: type) -> bool:

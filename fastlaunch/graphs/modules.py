@@ -14,14 +14,16 @@ import torch
 
 from fastlaunch.graphs.plain import PlainGraph
 
-_graphs: dict[int, Any] = {}  # by the stand-in's id
+_graphs: dict[int, dict[bool, Any]] = {}  # by the stand-in's id, and whether `forward` is in its attribute dict
 
 
-def _graph_of(module: Any, function: Callable[..., Any]) -> Any:
+def _graph_for(module: Any, function: Callable[..., Any], is_own: bool = False) -> Any:
     """A new one whenever `forward` has been replaced."""
-    found = _graphs.get(id(module))
-    if found is None:
+    graphs = _graphs.get(id(module))
+    if graphs is None:
+        graphs = _graphs[id(module)] = {}
         weakref.finalize(module, _graphs.pop, id(module), None).atexit = False
+    found = graphs.get(is_own)
     if found is None or found.__wrapped__ is not function:
         _, strict, max_recordings, why_plain = module._graph_settings
         if why_plain is None:
@@ -30,8 +32,34 @@ def _graph_of(module: Any, function: Callable[..., Any]) -> Any:
             found = ModuleGraph(module, function, module.stats_name, strict, max_recordings)
         else:
             found = PlainGraph(function, strict, why_plain, module.stats_name)
-        _graphs[id(module)] = found
+        graphs[is_own] = found
     return found
+
+
+def _forward_through_graph(base: Any) -> Callable[..., Any]:
+    # The graph is given the module with each call, and so does not keep it alive.
+    @functools.wraps(base.forward)
+    def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        function = base.forward if torch.compiler.is_compiling() else _graph_for(module, base.forward)
+        return function(module, *args, **kwargs)
+
+    return forward
+
+
+def _own_forward_through_graph(own: Callable[..., Any], module: Any) -> Callable[..., Any]:
+    @functools.wraps(own)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return (own if torch.compiler.is_compiling() else _graph_for(module, own, True))(*args, **kwargs)
+
+    return forward
+
+
+PASSING_CODE = {_forward_through_graph(torch.nn.Module).__code__, _own_forward_through_graph(len, None).__code__}
+
+
+def graph_of(module: Any) -> Any:
+    own = vars(module).get("forward")
+    return _graph_for(module, own or module._graph_settings[0].forward, own is not None)
 
 
 class _Forward:
@@ -39,17 +67,13 @@ class _Forward:
 
     def __init__(self, base: type) -> None:
         self._base: Any = base
+        self._method = _forward_through_graph(base)
 
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self._base.forward
         own = module.__dict__.get("forward")
-        if torch.compiler.is_compiling():
-            return own or types.MethodType(self._base.forward, module)
-        if own is not None:
-            return _graph_of(module, own)
-        # The graph is given the module with each call, and so does not keep it alive.
-        return types.MethodType(_graph_of(module, self._base.forward), module)
+        return types.MethodType(self._method, module) if own is None else _own_forward_through_graph(own, module)
 
     def __set__(self, module: Any, value: Any) -> None:
         vars(module)["forward"] = value
@@ -71,8 +95,8 @@ def _blank(base: type, strict: bool, max_recordings: int) -> Any:
 @functools.lru_cache(maxsize=256)
 def _stand_in_class(base: type, strict: bool, max_recordings: int, why_plain: str | None) -> type:
     extras = {
-        "recordings": property(lambda module: module.forward.recordings),
-        "release": lambda module: module.forward.release(),
+        "recordings": property(lambda module: graph_of(module).recordings),
+        "release": lambda module: graph_of(module).release(),
     }
     members = {
         "__module__": base.__module__,

@@ -43,6 +43,7 @@ _CONSTANT_TYPE_NAMES = (
     "Union",
     "_CudaDeviceProperties",
     "itemgetter",
+    "_VariableFunctionsClass",
 )
 
 _FUNCTIONS = {

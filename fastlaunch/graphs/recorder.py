@@ -95,9 +95,14 @@ class Recorder:
             with torch_internals.without_torch_function(), collector_paused():
                 return self._watcher.refusal or self._assemble(result)
         except Refusal as refusal:
-            return refusal.with_traceback(None)
+            return Refusal(refusal.cause, refusal.place, may_pass=refusal.may_pass)  # without the traceback's frames
         except Exception as error:
             return Refusal(f"recording it failed with {describe_error(error)}")
+
+    def close(self) -> None:
+        """Let go of the user's objects now. The parts of a recorder refer to each other, and would wait for the collector."""
+        for part in (*self._state.nodes.values(), self._state, self):
+            vars(part).clear()
 
     def _assemble(self, result: Any) -> Recording:
         state, trace = self._state, self._trace
@@ -170,7 +175,7 @@ class Recorder:
             [*((f"args[{at}]", value) for at, value in enumerate(self._args)), *self._kwargs.items()]
         )
         compiler.add_root(self._function, getattr(self._function, "__name__", ""))
-        for root in (torch.Tensor, *state.roots.values()):
+        for root in (torch.Tensor, *state.roots.values(), *[kernels.SCRATCH_ALLOCATOR] * self._trace.uses_scratch):
             compiler.add_root(root)
         for cache in state.caches:
             if used := cache.used():

@@ -286,7 +286,7 @@ class State:
         if cls is types.FunctionType:
             node.is_constant = value.__closure__ is None
             self._functions[id(value.__code__)].append(node)
-            if id(value.__code__) in self._code_run:
+            if id(value.__code__) in self._code_run or kernels.is_launch(value):
                 self._enter(node)
         elif isinstance(value, kernels.OPAQUE):
             node.is_constant = True

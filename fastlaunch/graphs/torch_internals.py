@@ -54,6 +54,7 @@ def _attach_tensor_reader() -> None:
     sizes = [torch_private._address(torch, f"aoti_torch_get_storage_{name}") for name in ("offset", "size")]
     if access is None or not all(sizes):
         raise ValueError("its tensors cannot be read in C")
+    _launch.attach_torch(*access)
     offsets = [
         list((ctypes.c_uint64 * _IMPLEMENTATION_WORDS).from_address(tensor._cdata)).index(keys(tensor))
         for tensor in (plain, plain.conj())
@@ -66,21 +67,21 @@ def _attach_tensor_reader() -> None:
 
 
 @functools.cache
-def _obstacles() -> dict[str, Getter]:
-    """Each getter is false unless calls are being transformed or watched by something else."""
+def _obstacles() -> dict[str, tuple[Getter, tuple[Any, ...]]]:
+    """What else may be transforming or watching calls: a getter, and what that gives if it is not."""
     return {
-        "a torch dispatch mode is active": _C._len_torch_dispatch_stack,
-        "it is called under a torch.func transform": _C._are_functorch_transforms_active,
-        "torch.jit is tracing": _C._is_tracing,
-        "it is called under torch.compile": _C._dynamo.eval_frame.get_eval_frame_callback,
-        "forward-mode autograd is on": functools.partial(getattr, forward_ad, "_current_level"),
+        "a torch dispatch mode is active": (_C._len_torch_dispatch_stack, (0,)),
+        "it is called under a torch.func transform": (_C._are_functorch_transforms_active, (False,)),
+        "torch.jit is tracing": (_C._is_tracing, (False,)),
+        "it is called under torch.compile": (_C._dynamo.eval_frame.get_eval_frame_callback, (None,)),
+        "forward-mode autograd is on": (functools.partial(getattr, forward_ad, "_current_level"), (-1,)),
     }
 
 
 def _mode_getters() -> tuple[Getter, ...]:
     """A site's calls agree in all of these."""
     modes = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype, _C._is_any_autocast_enabled
-    return *modes, *_obstacles().values()
+    return *modes, *(getter for getter, _ in _obstacles().values())
 
 
 def read_modes() -> list[Any]:
@@ -102,8 +103,8 @@ def default_device_of(modes: Sequence[Any]) -> Any:
 
 def why_not_now() -> str | None:
     """Whether the calling thread's modes rule a recording out."""
-    for reason, getter in _obstacles().items():
-        if getter() not in (None, False, -1):
+    for reason, (getter, idle) in _obstacles().items():
+        if getter() not in idle:
             return reason
     if (modes := function_modes()) and default_device_of(modes) is None:
         return "a torch function mode is active"
@@ -291,6 +292,12 @@ def trusted_code() -> set[Any]:
         torch.cuda.is_bf16_supported,
     )
     return {getattr(function, "__wrapped__", function).__code__ for function in functions}
+
+
+def tags_new_module(code: Any) -> bool:
+    """Once anything has been compiled, Dynamo notes each module that is made. That ends with the module."""
+    is_callback = code.co_filename.endswith("_dynamo/utils.py") and code.co_names == ("_remove_id",)
+    return bool(is_callback or (code.co_name == "tag" and code.co_filename.endswith("_dynamo/mutation_guard.py")))
 
 
 def why_not_follow(code: Any) -> str | None:

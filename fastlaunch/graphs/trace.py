@@ -146,6 +146,7 @@ class Trace:
         self.touched: set[int] = set()
         """The ids of the tensors that torch or a launch was given."""
         self.temporaries: list[Storage] = []
+        self.uses_scratch = False
         self._storages: dict[int, tuple[Storage, StorageWeakRef]] = {}  # the reference keeps the id from being reused
 
     def _check(self, tensor: Any) -> None:
@@ -295,6 +296,7 @@ class Trace:
             raise Refusal("it launches through CompiledKernel.run, so its kernel cannot be kept loaded")
         ir = getattr(packed.owner, "asm", {}).get("ttir")
         arguments = [parameter for parameter, *_ in packed.arrays if parameter < packed.parameter_count]
+        self.uses_scratch |= len(arguments) < len(packed.arrays)
         # Each pointer that the kernel takes must have come from an array, and not as a bare integer.
         is_known = ir is not None and len(ttir.only_read(ir)) == len(arguments) and not ttir.reaches_other_memory(ir)
         only_read = dict(zip(arguments, ttir.only_read(ir), strict=True)) if is_known else {}

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastlaunch import _launch
 from fastlaunch._launch import ABSENT, EventSource, Packed
-from fastlaunch.graphs import bytecode, natives, torch_internals
+from fastlaunch.graphs import bytecode, modules, natives, torch_internals
 from fastlaunch.graphs.bytecode import Access, Kind, Use
 from fastlaunch.graphs.reasons import Refusal, describe_error, package_of, place_of
 from fastlaunch.graphs.state import State
@@ -27,9 +27,9 @@ FOLLOWED: set[types.CodeType] = set()
 _REAL_BUILTINS = {name: getattr(builtins, name) for name in bytecode.SPIED_BUILTINS}
 # The core calls these to launch what cannot be replayed.
 _COLD_PATHS = {
-    "run": Refusal("a kernel is being tuned", may_pass=True),
-    "launch_foreign": Refusal("a kernel has a launcher that is not fastlaunch's"),
-    "call_pre_run_hooks": Refusal("a kernel has pre-run hooks"),
+    "run": "a kernel is being tuned",
+    "launch_foreign": "a kernel has a launcher that is not fastlaunch's",
+    "call_pre_run_hooks": "a kernel has pre-run hooks",
 }
 # These change or read what no guard covers. The rest of fastlaunch serves a launch, and need not be followed.
 _PUBLIC_FILES = ("dropin.py", "counting.py", "gate.py")
@@ -93,8 +93,8 @@ class Watcher(EventSource):
             while self._mode_depth:
                 self._pop_mode()
             _launch.observe(outer_observer)
-            if self.refusal is None and not self.is_balanced:
-                self.refusal = Refusal("the interpreter did not report all of the call")
+            if self.refusal is None and not self.is_complete:
+                self.refusal = Refusal("the interpreter did not report all of the call", may_pass=True)
             del self._mode, self._spies  # which refer back to this
 
     def refuse(self, refusal: Refusal) -> None:
@@ -150,12 +150,14 @@ class Watcher(EventSource):
             return self._enter_custom_operator(frame)
         if context != "call":
             raise Refusal(f"torch calls back into {code.co_name}", (code.co_filename, frame.f_lineno))
-        if code in self._trusted or code is inspect.signature.__code__:
+        if code in self._trusted or code is inspect.signature.__code__ or torch_internals.tags_new_module(code):
             self._contexts.append("trusted")
             return None, self._contexts.pop
         package = package_of(code.co_filename)
         if code.co_filename == "<fastlaunch>" or code is self._spies["id"].__code__:
             return None
+        if code in modules.PASSING_CODE:
+            return self.state.use_attribute("forward", None)
         if package == "fastlaunch" and code not in FOLLOWED:
             return _enter_own_code(code)
         if cause := torch_internals.why_not_follow(code):
@@ -328,7 +330,7 @@ def _is_looked_at_each_time(access: Access) -> bool:
 
 def _enter_own_code(code: types.CodeType) -> bool:
     if code.co_name in _COLD_PATHS and "triton_backend" in code.co_filename:
-        raise _COLD_PATHS[code.co_name]
+        raise Refusal(_COLD_PATHS[code.co_name], may_pass=code.co_name == "run")
     if (
         code.co_filename.endswith(_PUBLIC_FILES)
         or code.co_name in _PUBLIC_FUNCTIONS

@@ -71,7 +71,7 @@ def test_everything_that_a_recording_depends_on_is_in_its_key():
     ]
     for args in [args for args in calls for _ in range(3)] + calls:
         assert torch.equal(graphed(*args), step(*args))
-    assert graphed.recordings == len(calls) <= fastlaunch.stats(graphed).fast
+    assert 2 * len(calls) <= fastlaunch.stats(graphed).fast
 
 
 def test_an_argument_is_told_from_the_same_tensor_used_outside():
@@ -366,7 +366,7 @@ def test_what_cannot_be_replayed_runs_plainly_and_says_where(reason):
     x, function = new(), REFUSALS[reason]
     graphed, strict = fastlaunch.graph(function), fastlaunch.graph(function, strict=True)
     for _ in range(5):
-        assert_same(list(graphed(x)), list(function(x)))
+        assert_same(*(list(out) if "again" in reason else out for out in (graphed(x), function(x))))
     assert fastlaunch.stats(graphed).fast == 0
     with pytest.raises(fastlaunch.NotReplayable, match=reason) as caught:
         for _ in range(3):

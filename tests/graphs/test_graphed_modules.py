@@ -102,7 +102,7 @@ def test_hooks_and_a_replaced_forward():
                     model.forward = lambda x, inner=inner: inner(x) * 2
                 yield model(floats(1, 8)), list(seen)
 
-    same_as_plain(program, replays=7)
+    same_as_plain(program, replays=6)
 
 
 def test_the_largest_parts_are_replayed_where_the_whole_cannot_be():
@@ -113,7 +113,7 @@ def test_the_largest_parts_are_replayed_where_the_whole_cannot_be():
             for _ in range(40):
                 yield graphed(floats(1, 8), cache), [list(vars(module)) for module in model.modules()]
 
-    same_as_plain(program, replays="keeps changing")
+    same_as_plain(program, replays="changing")
     counts = {name.partition("Decoder.")[2]: found for name, found in fastlaunch.stats().items()}
     assert {name for name, found in counts.items() if found.fast} == {"layers.*.mlp", "layers.*.attention.norm"}
     assert counts["layers.*"].launches < 20 and counts["layers.*.mlp"].fast > 40

@@ -23,7 +23,7 @@ from torch.autograd import forward_ad
 
 import fastlaunch
 
-from graphing import DEVICE, floats, mixed, new, same_as_plain
+from graphing import DEVICE, floats, mix, mixed, new, same_as_plain
 from kernels import tuned
 
 SCALE, COUNT = 1.0, 0
@@ -286,7 +286,7 @@ def test_functional_call():
             weights = {name: torch.rand_like(value) for name, value in model.named_parameters() if at % 3 == 2}
             yield torch.func.functional_call(graphed, weights, floats(4, 8))
 
-    same_as_plain(program, replays=7)
+    same_as_plain(program, replays=6)
 
 
 QUESTIONS = {
@@ -567,6 +567,18 @@ def test_an_edit_to_a_kernel_shows_in_the_next_call(driver, edit):
             yield launches, tuner.best_config.kwargs.copy(), len(tuner.fn.device_caches)
 
     same_as_plain(program)
+
+
+def test_a_saved_launch_that_is_replaced(driver):
+    def program(wrap):
+        out, saved = new(), [mix[(1,)]]
+        step = wrap(lambda x: saved[0](out, x, x, 4, 1.0) and None)
+        for at in range(8):
+            saved[0] = mix[(2,)] if at == 4 else saved[0]
+            step(new())
+            yield driver.take()[-1].grid
+
+    same_as_plain(program, replays=5)
 
 
 def test_a_kernels_global_that_changes_raises_tritons_error(monkeypatch):

@@ -14,7 +14,8 @@ cdef extern from "frameobject.h":
         Py_tracefunc c_tracefunc, c_profilefunc
         PyObject* c_traceobj
         PyObject* c_profileobj
-    int PyTrace_CALL, PyTrace_RETURN, PyTrace_OPCODE, PyTrace_C_CALL, PyTrace_C_RETURN, PyTrace_C_EXCEPTION
+    int PyTrace_CALL, PyTrace_RETURN, PyTrace_LINE, PyTrace_OPCODE
+    int PyTrace_C_CALL, PyTrace_C_RETURN, PyTrace_C_EXCEPTION
     int PyFrame_GetLasti(PyFrameObject* frame)
     void PyEval_SetTrace(Py_tracefunc function, PyObject* argument)
     void PyEval_SetProfile(Py_tracefunc function, PyObject* argument)
@@ -34,7 +35,7 @@ cdef class EventSource:
     """
 
     cdef list states, callbacks  # of the frames and built-in calls in progress
-    cdef bint is_listening
+    cdef bint is_listening, awaits_opcode, has_missed_opcodes
 
     # A subclass supplies these.
 
@@ -54,8 +55,9 @@ cdef class EventSource:
         cdef Py_tracefunc tracer = thread.c_tracefunc, profiler = thread.c_profilefunc
         tracer_argument, profiler_argument = or_none(thread.c_traceobj), or_none(thread.c_profileobj)
         self.states, self.callbacks, self.is_listening = [None], [None], True
-        PyEval_SetTrace(on_trace_event, <PyObject*>self)
+        # In the other order, Python 3.12 loses the opcode events of the functions that are running now.
         PyEval_SetProfile(on_profile_event, <PyObject*>self)
+        PyEval_SetTrace(on_trace_event, <PyObject*>self)
         try:
             return function(*args, **kwargs)
         finally:
@@ -78,9 +80,9 @@ cdef class EventSource:
         return self.states[-1] is False
 
     @property
-    def is_balanced(self):
-        """Whether every call that began has ended. If not after `run`, events were lost."""
-        return len(self.states) == 1
+    def is_complete(self):
+        """After `run`: whether every call that began has ended, and each frame with a dict reported its instructions."""
+        return len(self.states) == 1 and not self.has_missed_opcodes
 
     cdef int push(self, state, callback) except -1:
         self.states.append(state)
@@ -98,6 +100,9 @@ cdef class EventSource:
 cdef int on_trace_event(PyObject* listener, PyFrameObject* frame, int event, PyObject* _argument) except -1:
     cdef EventSource source = <EventSource>listener
     state = source.states[-1]
+    if event != PyTrace_LINE:
+        source.has_missed_opcodes |= source.awaits_opcode and (event == PyTrace_CALL or event == PyTrace_RETURN)
+        source.awaits_opcode = False
     if event == PyTrace_OPCODE:
         if type(state) is dict and (action := (<dict>state).get(PyFrame_GetLasti(frame))) is not None:
             source.reached(<object>frame, action)
@@ -107,6 +112,7 @@ cdef int on_trace_event(PyObject* listener, PyFrameObject* frame, int event, PyO
             source.push(found[0], found[1])
         else:
             source.push(found, None)
+        source.awaits_opcode = type(source.states[-1]) is dict
     elif event == PyTrace_RETURN:
         source.pop()
     return 0

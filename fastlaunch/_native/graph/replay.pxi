@@ -68,6 +68,16 @@ cdef class Replay:
         PyMem_RawFree(self.inputs)
         PyMem_RawFree(self.regions)
 
+    def fits(self, tuple values not None):
+        """Whether a call of its site with these values, positional then keyword, could be replayed. For benchmarks."""
+        cdef uint64_t* addresses = <uint64_t*>alloca(8 * self.region_count)
+        cdef Frame* frame = acquire_frame()
+        try:
+            return len(values) == self.guards.arguments and match_replay(
+                self, tuple_items(<PyObject*>values), self.device, frame, addresses)
+        finally:
+            release_frame(frame)
+
 
 cdef bint match_replay(Replay self, PyObject** values, int device, Frame* frame, uint64_t* addresses) except -1:
     """If it fits: `addresses` has each input region's, and the frame's last holds are the inputs and the operands."""

@@ -194,7 +194,7 @@ cdef int key_outline(Frame* frame, PyObject* value, int depth) except -1:
     put_word(&frame.key, <size_t>Py_TYPE(value))
     if is_small_int(value) or Py_TYPE(value) in (&PyFloat_Type, &PyUnicode_Type) or type(<object>value) is bool:
         key_constant(frame, value, 0)
-    elif is_known_tensor_type(Py_TYPE(value)):
+    elif is_tensor(value):
         if is_dense(value) and try_tensor_shape(value, &shape):
             put_word(&frame.key, tensor_dtype(value) | shape.device_type << 8)
             put_bytes(&frame.key, shape.sizes, 8 * shape.rank)

@@ -12,19 +12,23 @@ cdef struct TensorReader:
 
 
 cdef TensorReader tensor_reader
-cdef object requires_grad_getter
+cdef object requires_grad_getter, tensor_base
 
 
 def attach_torch_for_graphs(Py_ssize_t object_offset, Py_ssize_t keys_offset, uint64_t dense_key, uint64_t odd_keys,
                             size_t storage_offset, size_t storage_size, requires_grad):
     """The two addresses are C functions of torch's, and `requires_grad` is its C getter."""
-    global requires_grad_getter
+    global requires_grad_getter, tensor_base
     if Py_TYPE(<PyObject*>requires_grad) != &PyGetSetDescr_Type:
         raise TypeError("Tensor.requires_grad is not torch's own")
     tensor_reader.object_offset, tensor_reader.keys_offset = object_offset, keys_offset
     tensor_reader.dense_key, tensor_reader.odd_keys = dense_key, odd_keys
     tensor_reader.storage_offset, tensor_reader.storage_size = <SizeGetter>storage_offset, <SizeGetter>storage_size
-    requires_grad_getter = requires_grad
+    requires_grad_getter, tensor_base = requires_grad, requires_grad.__objclass__
+
+
+cdef inline bint is_tensor(PyObject* value) noexcept:
+    return PyType_IsSubtype(<type>Py_TYPE(value), <type>tensor_base)
 
 
 cdef inline uint64_t dispatch_keys(PyObject* tensor) noexcept:

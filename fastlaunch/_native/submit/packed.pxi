@@ -58,7 +58,7 @@ cdef class Packed:
 
     cdef LaunchSpec spec
     cdef LaunchConfig config
-    cdef Packing packing
+    cdef Packing packing  # as it was before anything was packed
     cdef void* space
     cdef LaunchAttribute attributes[MAX_ATTRIBUTES]  # only of a copy
     cdef public list arrays
@@ -84,21 +84,15 @@ cdef class Packed:
     def attribute_ids(self):
         return [self.config.attributes[i].id for i in range(self.config.attribute_count)]
 
-    cdef inline char* first_map(self) noexcept:
-        cdef size_t end = <size_t>(self.packing.cells + self.spec.layout.parameters)
-        return <char*>((end + TENSOR_MAP_BYTES - 1) & -TENSOR_MAP_BYTES)
-
     def copy(self, without_attribute=None, blocks=None):
         """One with parameters of its own, and no `arrays`. `blocks` replaces the grid's width."""
         cdef Packed twin = new_packed(self.spec, &self.config, self.owner)
         cdef Py_ssize_t i, offset, count = self.spec.layout.parameters
         memcpy(twin.packing.cells, self.packing.cells, 8 * count)
-        cdef char* maps = <char*>((<size_t>(self.packing.cells + count) + TENSOR_MAP_BYTES - 1) & -TENSOR_MAP_BYTES)
-        memcpy(twin.packing.maps, maps, self.packing.maps - maps)
+        memcpy(twin.packing.maps, self.packing.maps, MAP_STRIDE * self.spec.layout.maps)
         for i in range(count):
-            offset = <char*>self.packing.params[i] - maps
+            offset = <char*>self.packing.params[i] - self.packing.maps
             twin.packing.params[i] = twin.packing.maps + offset if offset >= 0 else <char*>(twin.packing.cells + i)
-        twin.packing.maps += self.packing.maps - maps
         twin.config.attributes, twin.config.attribute_count = twin.attributes, 0
         for i in range(self.config.attribute_count):
             if self.config.attributes[i].id != without_attribute:

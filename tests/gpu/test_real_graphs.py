@@ -1,0 +1,143 @@
+"""Graphs, where only a real GPU can tell. The rest of their tests, in tests/graphs, run on a GPU too."""
+
+import gc
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import fastlaunch
+
+sys.path.append(str(Path(__file__).parents[2] / "bench"))
+
+
+@pytest.fixture
+def graphing(gpu):
+    import graphing
+
+    graphing.DEVICE[0] = "cuda"
+    return graphing
+
+
+def test_another_thread_waits_for_the_device_while_graphs_are_built(gpu, graphing):
+    errors, done = [], threading.Event()
+
+    def wait():
+        while not done.is_set():
+            try:
+                gpu.cuda.synchronize()
+                gpu.ones(1 << 20, device="cuda").sum().item()
+                gpu.cuda.empty_cache()
+            except Exception as error:
+                errors.append(error)
+
+    fastlaunch.graph(len)
+    thread = threading.Thread(target=wait)
+    thread.start()
+    try:
+        for _ in range(15):
+            graphing.check(lambda x: (x @ x).relu() @ x, lambda: (graphing.floats(32, 32),))
+    finally:
+        done.set()
+        thread.join()
+    assert errors == []
+
+
+@pytest.mark.parametrize("work", ["event", "stream", "side stream", "cupy", "host", "synchronize"])
+def test_work_that_torch_does_not_report_runs_plainly(gpu, graphing, work):
+    cupy = pytest.importorskip("cupy") if work == "cupy" else None
+    side = gpu.cuda.Stream()
+
+    def program(wrap):
+        event, kept = gpu.cuda.Event(), [None]
+
+        def step(x):
+            if work == "event":
+                event.record()
+            elif work == "stream":
+                kept[0] = gpu.cuda.current_stream()
+            elif work == "side stream":
+                side.wait_stream(gpu.cuda.current_stream())
+                with gpu.cuda.stream(side):
+                    x.add_(1)
+                gpu.cuda.current_stream().wait_stream(side)
+            elif work == "cupy":
+                cupy.asarray(x)[:] += 1
+            elif work == "synchronize":
+                gpu.cuda.synchronize()
+            return x + gpu.ones(64).sum().cuda() if work == "host" else x * 2
+
+        graphed = wrap(step)
+        for _ in range(6):
+            yield graphed(graphing.floats())
+            event.synchronize()
+            (kept[0] or side).synchronize()
+
+    graphing.same_as_plain(program, replays="")
+
+
+def test_a_capture_that_fails_leaves_random_numbers_working(gpu, graphing):
+    def program(wrap):
+        failing, working = wrap(lambda x: (x + gpu.rand_like(x) > 9).nonzero()), wrap(lambda x: x + gpu.rand_like(x))
+        for _ in range(5):
+            yield failing(graphing.floats()), working(graphing.floats()), graphing.floats(3)
+
+    graphing.same_as_plain(program, replays=3)
+
+
+def test_release_returns_the_memory(gpu, graphing):
+    x = graphing.floats(1 << 22)
+    step = fastlaunch.graph(lambda x: (x.sin() * x.cos()).sum(), strict=True)
+    step(x), step(x), gc.collect(), step.release()
+    before = gpu.cuda.memory_reserved()
+    assert all(gpu.equal(step(x), step.__wrapped__(x)) for _ in range(4)) and fastlaunch.stats(step).fast == 2
+    gpu.cuda.empty_cache()
+    assert gpu.cuda.memory_reserved() >= before + 2 * x.nbytes
+    step.release()
+    assert gpu.cuda.memory_reserved() <= before + (2 << 20)
+
+
+def test_clearing_cublas_workspaces_harms_no_graph(gpu, graphing):
+    step = graphing.check(
+        lambda x, w: gpu.addmm(w[0], x, w), lambda: (graphing.floats(1, 8192).half(), graphing.floats(8192, 8).half())
+    )
+    gpu._C._cuda_clearCublasWorkspaces()
+    gpu.cuda.empty_cache()
+    x, w = graphing.floats(1, 8192).half(), graphing.floats(8192, 8).half()
+    assert gpu.equal(step(x, w), step.__wrapped__(x, w))
+
+
+@pytest.mark.parametrize("name", ["llama static", "llama dynamic", "fla"])
+def test_a_model_decodes_the_plain_logits(gpu, name):
+    import models
+
+    model = models.fla() if name == "fla" else models.llama()
+    graphed = fastlaunch.graph(model)
+    with gpu.no_grad():
+        for length in (16, 7, 33):
+            logits = []
+            for each in (model, graphed):
+                cache = models.static_cache(model, 256) if "static" in name else None
+                step = models.Request(each, cache, models.prompt(length))
+                logits.append(gpu.cat([step() for _ in range(200)]))
+            assert gpu.equal(*logits) and logits[0].isfinite().all()
+    counts = [found for key, found in fastlaunch.stats().items() if key.startswith(graphed.stats_name)]
+    assert sum(found.fast for found in counts) > 500 and (fastlaunch.stats(graphed).fast > 590) == (
+        "dynamic" not in name
+    ), counts
+
+
+@pytest.mark.parametrize("name", ["llama", "fla"])
+def test_generate_gives_the_plain_tokens(gpu, name):
+    import models
+
+    model = getattr(models, name)()
+    graphed = fastlaunch.graph(model)
+    for sample in (False, True):
+        tokens = []
+        for each in (model, graphed):
+            gpu.manual_seed(1)
+            tokens.append(each.generate(models.prompt(), max_new_tokens=60, min_new_tokens=60, do_sample=sample))
+        assert gpu.equal(*tokens)
+    assert any(found.fast for key, found in fastlaunch.stats().items() if key.startswith(graphed.stats_name))
