@@ -198,6 +198,7 @@ include "_native/triton/dispatch.pxi"
 include "_native/triton/heuristics.pxi"
 include "_native/triton/autotuner.pxi"
 include "_native/triton/entry.pxi"
+include "_native/triton/timing.pxi"
 
 include "_native/prepared/params.pxi"
 include "_native/prepared/handle.pxi"
@@ -211,6 +212,7 @@ include "_native/graph/signature.pxi"
 include "_native/graph/executable.pxi"
 include "_native/graph/replay.pxi"
 include "_native/graph/replayer.pxi"
+include "_native/graph/patching.pxi"
 
 
 def configure(settings):

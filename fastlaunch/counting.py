@@ -7,6 +7,9 @@ from fastlaunch._launch import Counters
 
 # By name, so that the counts outlive a kernel without keeping it alive.
 _counters: dict[str, Counters] = {}
+graph_names: set[str] = set()
+is_timing = False
+"""For the report. Graphs then make more plain calls at first, since the very first is slow."""
 
 
 @dataclasses.dataclass(frozen=True)

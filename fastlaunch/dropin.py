@@ -88,6 +88,10 @@ def uninstall() -> None:
             _turn_off(_why_off_afterwards)
 
 
+def is_installed() -> bool:
+    return _undo is not None
+
+
 @contextlib.contextmanager
 def temporarily() -> Iterator[None]:
     """Be installed for the length of a block, whatever is called meanwhile. The block runs with no lock held."""

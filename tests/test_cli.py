@@ -130,7 +130,7 @@ if __name__ == "__main__":
         worker.join()
 """
     report = python(LAUNCH + main, before=[*RUN, "--report"]).stderr
-    assert report.count("fastlaunch report") == 3 and "compiled again for n: divisible by 16, then not\n" in report
+    assert report.count("fastlaunch report") == 3 and "another variant for n: divisible by 16, then not\n" in report
     for line in ("4 launches, 50.0% fast", "5 launches, 80.0% fast", "10 launches, 90.0% fast"):
         assert f"kernels.add: {line}" in report
 

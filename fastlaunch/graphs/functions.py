@@ -46,6 +46,8 @@ class Graph(Replayer):
         self._settings = function, strict, max_recordings
         self._executables = executables or Executables()
         self._of_instances: dict[int, Graph] = {}
+        counting.graph_names.add(self.stats_name)
+        warm_ups = max(warm_ups, 3 * counting.is_timing)
         super().__init__(function, counting.counters_for(self), strict, warm_ups, strangers or max_recordings)
         self.credit = self._full_credit = 2.0 * COST * max_recordings
 

@@ -25,6 +25,8 @@ class Register:
     """A stable step fills it, or it is held."""
     lasts: bool
     """Its object is likely to be there on the next call too, and so worth watching."""
+    is_same: bool = False
+    """While it is stable its object is the very same, and not just at the same address."""
     is_passed: bool = False
     """Its object is an argument, or in a tuple, list or dict that is; or the call replaces it."""
     role: int = 0
@@ -46,6 +48,7 @@ class Compiler:
         self._arguments: list[Register] = []
         self._held: list[tuple[Register, Any]] = []
         self._filled: list[Register] = []
+        self._aliases: list[tuple[Register, Register]] = []
         self._steps: list[tuple[Op, Register, Register | None, int | Register, Any, bool, bool]] = []
         self._queue: collections.deque[tuple[Node, Register]] = collections.deque()
 
@@ -73,6 +76,8 @@ class Compiler:
         registers = [*self._arguments, *(register for register, _ in self._held), *self._filled]
         for number, register in enumerate(registers):
             register.number = number
+        for alias, register in self._aliases:
+            alias.number = register.number
         steps = [
             (op, source.number, out.number if out else 0, getattr(count, "number", count), *rest)
             for op, source, out, count, *rest in self._steps
@@ -81,7 +86,7 @@ class Compiler:
         return _launch.Guards(steps, len(self._arguments), held, roles, frozenset(self._state.names)), registers
 
     def _hold(self, value: Any, label: str) -> Register:
-        self._held.append((Register(None, label, is_stable=True, lasts=True), value))
+        self._held.append((Register(None, label, is_stable=True, lasts=True, is_same=True), value))
         return self._held[-1][0]
 
     def _step(
@@ -97,11 +102,17 @@ class Compiler:
     ) -> list[Register]:
         """Returns a register for each label. `is_fixed` says that the same object always gives the same answer."""
         is_of_dict = Op.OP_ATTRIBUTES <= op <= Op.OP_PREFIX
-        is_stable = watched if is_of_dict else is_fixed and source.is_stable and getattr(count, "is_stable", True)
+        needs_nothing = is_fixed and (source.is_same or op in (Op.OP_IS, Op.OP_SAME, Op.OP_ADDRESS))
+        if is_of_dict:
+            is_stable = watched
+        else:
+            is_stable = (
+                source.is_stable and getattr(count, "is_stable", True) and (needs_nothing or op is not Op.OP_GET)
+            )
+            watched = is_stable and not needs_nothing
         source.role |= Role.ANCHOR * (watched and not source.is_stable)
-        filled = [
-            Register(source, label, is_stable, source.lasts, role=Role.VOLATILE * (not is_stable)) for label in labels
-        ]
+        is_same, role = is_stable and (is_of_dict or needs_nothing), Role.VOLATILE * (not is_stable)
+        filled = [Register(source, label, is_stable, source.lasts, is_same, role=role) for label in labels]
         self._filled += filled
         count = len(labels) if count is None else count
         self._steps.append((op, source, filled[0] if filled else None, count, operand, watched, is_stable))
@@ -147,7 +158,6 @@ class Compiler:
         else:
             is_fixed = isinstance(value, type | types.ModuleType)  # whose dict cannot be replaced
             (attributes,) = self._step(Op.OP_OBJECT, register, cls, [""], is_fixed=is_fixed)
-            attributes.lasts &= not isinstance(value, torch.Tensor) or bool(node.attributes.entries)
             self._visit_attributes(node.attributes, attributes)
         if cls is not natives.native_base(cls):
             self._add_constant(cls)
@@ -155,6 +165,9 @@ class Compiler:
             self._add_constant(base)
         if cls is types.FunctionType and not node.has_run:
             self._step(Op.OP_FUNCTION, register, value.__code__, [""] * 4, is_fixed=False)
+        # What the call changes in it would not fit the words that were watched.
+        if id(value) in self._written and node.reads:
+            register = self._as_volatile(register)
         for read in node.reads:
             labels = [read.label or f"[{at}]" * (read.op is Op.OP_ITEMS) for at in range(len(read.values))]
             if read.op is Op.OP_FUNCTION:
@@ -163,9 +176,15 @@ class Compiler:
                 read.values, self._step(read.op, register, read.operand, labels, is_fixed=read.is_fixed), strict=True
             ):
                 found.is_passed = register.is_passed and read.op is Op.OP_ITEMS
+                found.lasts &= id(value) not in self._written
                 self._visit(part, found)
         if node.entries is not None:
             self._expand_dict(node, register)
+
+    def _as_volatile(self, register: Register) -> Register:
+        """Another name for it, whose steps are not stable."""
+        self._aliases.append((dataclasses.replace(register, is_stable=False, is_same=False), register))
+        return self._aliases[-1][0]
 
     def _add_constant(self, value: Any) -> None:
         if id(value) in self._state.nodes and id(value) not in self.register_of:

@@ -1,5 +1,6 @@
-"""Where a module's call cannot be replayed whole, finds the largest submodules whose calls can."""
+"""Where a module's call cannot be replayed whole, finds the largest submodules and functions whose calls can."""
 
+import inspect
 import re
 import types
 import weakref
@@ -13,6 +14,7 @@ from fastlaunch._launch import Site
 from fastlaunch.graphs import torch_internals, watcher
 from fastlaunch.graphs.executables import Executables
 from fastlaunch.graphs.functions import COST, Graph
+from fastlaunch.graphs.reasons import package_of
 
 _STRANGERS = 3  # calls in a row with new shapes, after which they count as changing
 _TIMED_CALLS = 3  # plain ones, and replays, before the two are compared
@@ -27,14 +29,21 @@ def _call_submodule(reference: Callable[[], Any], /, *args: Any, **kwargs: Any) 
 watcher.FOLLOWED |= {_call_submodule.__code__, torch_internals.call_without_compilation.__code__}
 
 
+def _functions_named_by(forward: Any) -> list[Any]:
+    """The global functions that it may call, such as one that applies rotary embeddings."""
+    forward = inspect.unwrap(forward)
+    named = (forward.__globals__.get(name) for name in forward.__code__.co_names) if inspect.isfunction(forward) else ()
+    return [found for found in named if inspect.isfunction(found) and package_of(found.__code__.co_filename) is None]
+
+
 class Part(Graph):
-    """The graph of one submodule's calls, hooks included. It does not keep the submodule alive."""
+    """The graph of a function, or of a submodule's calls, hooks included. It does not keep the submodule alive."""
 
     _attempts, _first_pause = 2, 1024
 
     def __init__(self, module: Any, name: str, owner: "Parts") -> None:
         self.module, self._owner = weakref.ref(module), weakref.ref(owner)
-        function = types.MethodType(_call_submodule, self.module)
+        function = module if type(module) is types.FunctionType else types.MethodType(_call_submodule, self.module)
         settings = {"name": name, "warm_ups": _TIMED_CALLS, "strangers": _STRANGERS, "executables": owner.executables}
         super().__init__(function, False, owner.max_recordings, **settings)  # type: ignore[arg-type]
         self.credit = 3.0 * COST
@@ -107,6 +116,12 @@ class Parts:
         self.next_review = self._calls + (_FIRST_RETRY if is_settled else 1)
 
     def _children(self, module: Any, name: str) -> Iterator[Part]:
+        if type(module) is types.FunctionType:
+            return
+        patched = [reference() for reference, _ in self.patches]
+        for function in _functions_named_by(type(module).forward):
+            if function not in patched:
+                yield Part(function, f"{name}: {function.__name__}()", self)
         for key, child in module.named_children():
             # Like layers share a name, and so their counts.
             path = f"{name}.{re.sub(r'^[0-9]+$', '*', key)}"

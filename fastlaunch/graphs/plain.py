@@ -28,6 +28,7 @@ class PlainGraph:
         functools.update_wrapper(self, function, updated=())
         self.stats_name = name or stats_name_of(function)
         self._function, self._strict, self._reason = function, strict, reason
+        counting.graph_names.add(self.stats_name)
         self._left = counting.counters_for(self).left
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -202,21 +202,28 @@ class Recorder:
             raise Refusal(f"{register.path or 'a global'} changes while other threads run", may_pass=True)
 
     def _written_inputs(self, memory: Memory) -> list[Any]:
-        """A tensor for each time that its version has gone up. Views of one base share theirs."""
-        bumps, seen = [], set()
+        """A tensor for each time that a version has gone up.
+
+        Views of one base share theirs. On another call they may be separate tensors, so each is given the writes to
+        its own region. What torch adds outside of operators goes to any one of them that was written.
+        """
         for tensor, signature, _ in self._state.tensors.values():
             if signature != _launch.tensor_signature(tensor, 1):
                 raise Refusal("it changes a tensor's shape, storage or requires_grad in place")
-        for region in (region for region in memory.inputs if region.is_written):
-            for given in region.inputs:
-                base = torch_internals.base_of(given.tensor)
-                family = id(given.tensor if base is None else base), region
-                if family not in seen:
-                    seen.add(family)
-                    bumps += [given.tensor] * (
-                        torch_internals.version_of(given.tensor) - self._state.tensors[id(given.tensor)][2]
-                    )
-        return bumps
+        written = {region: [given.tensor for given in region.inputs] for region in memory.inputs if region.is_written}
+        members = {torch_internals.family_of(tensor): tensor for tensors in written.values() for tensor in tensors}
+        left = {
+            family: torch_internals.version_of(tensor) - self._state.tensors[id(tensor)][2]
+            for family, tensor in members.items()
+        }
+        bumps = []
+        for region in memory.regions_of(self._trace.version_bumps):
+            for tensor in [tensor for tensor in written.get(region, ()) if left[torch_internals.family_of(tensor)] > 0][
+                :1
+            ]:
+                left[torch_internals.family_of(tensor)] -= 1
+                bumps.append(tensor)
+        return bumps + [members[family] for family, count in left.items() for _ in range(count)]
 
     def _guarded_flags(self) -> list[tuple[Any, Any]]:
         groups = set(self._watcher.flag_groups)

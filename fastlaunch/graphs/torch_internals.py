@@ -26,6 +26,7 @@ _REQUIRED_WITH_CUDA = """
     _cuda_beginAllocateCurrentThreadToPool _cuda_endAllocateToPool _cuda_releasePool _cuda_synchronize _cuda_emptyCache
 """
 _ODD_KEYS = "Python ZeroTensor Functionalize FuncTorchBatched FuncTorchGradWrapper NestedTensor Quantized"
+_THREAD_KEYS = "_ZN3c104impl26raw_local_dispatch_key_setE"  # c10::impl::raw_local_dispatch_key_set
 _IMPLEMENTATION_WORDS = 25  # a C++ tensor has at least this many, and its dispatch keys are among them
 
 Getter = Callable[[], Any]
@@ -39,10 +40,22 @@ def why_unsupported() -> str | None:
         operator.attrgetter(*names.split())(_C)
         with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
             _attach_tensor_reader()
+        library = ctypes.CDLL(_C.__file__)
+        _check_thread_keys((ctypes.c_uint64 * 2).in_dll(library, _THREAD_KEYS))
     except (AttributeError, TypeError, ValueError) as error:
         return f"torch {torch.__version__} is not as fastlaunch expects ({error})"
-    _launch.configure_replayers(_mode_getters(), _C._len_torch_function_stack)
+    # The dispatch keys stand for inference mode, autocast and the first three obstacles, in a third of the time.
+    getters = torch.is_grad_enabled, torch.get_default_dtype, *(getter for getter, _ in list(_obstacles().values())[3:])
+    _launch.configure_replayers(getters, _C._len_torch_function_stack, library._handle, _THREAD_KEYS.encode())
     return None
+
+
+def _check_thread_keys(keys: Any) -> None:
+    with torch.inference_mode(False):
+        outside = list(keys)
+        with torch.inference_mode():
+            if list(keys) == outside:
+                raise ValueError("a thread's dispatch keys cannot be found")
 
 
 def _attach_tensor_reader() -> None:
@@ -78,14 +91,10 @@ def _obstacles() -> dict[str, tuple[Getter, tuple[Any, ...]]]:
     }
 
 
-def _mode_getters() -> tuple[Getter, ...]:
+def read_modes() -> list[Any]:
     """A site's calls agree in all of these."""
     modes = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype, _C._is_any_autocast_enabled
-    return *modes, *(getter for getter, _ in _obstacles().values())
-
-
-def read_modes() -> list[Any]:
-    return [getter() for getter in _mode_getters()]
+    return [getter() for getter in (*modes, *(getter for getter, _ in _obstacles().values()))]
 
 
 def is_any_autocast_enabled() -> bool:
@@ -335,6 +344,11 @@ def is_view(tensor: Any) -> bool:
 
 def base_of(tensor: Any) -> Any:
     return tensor._base
+
+
+def family_of(tensor: Any) -> int:
+    """The same for a tensor and its views."""
+    return id(tensor if tensor._base is None else tensor._base)
 
 
 def version_bumper() -> Callable[[Sequence[Any]], None]:

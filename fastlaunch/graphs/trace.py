@@ -135,6 +135,7 @@ class Pending:
     views: list[View] | None
     """None if the call only asks about a tensor."""
     modes: Modes | None = None
+    versions: tuple[int, ...] = ()
 
 
 class Trace:
@@ -147,6 +148,8 @@ class Trace:
         """The ids of the tensors that torch or a launch was given."""
         self.temporaries: list[Storage] = []
         self.uses_scratch = False
+        self.version_bumps: list[View] = []
+        """Each time that an operator has raised a tensor's version."""
         self._storages: dict[int, tuple[Storage, StorageWeakRef]] = {}  # the reference keeps the id from being reused
 
     def _check(self, tensor: Any) -> None:
@@ -214,7 +217,14 @@ class Trace:
             torch.get_autocast_dtype(self.device.type) if is_autocast else None,
             torch_internals.attention_flags() if "attention" in operators.flag_groups(namespace, name) else None,
         )
-        return Pending(name, namespace, tensors, [self.view_of(tensor) for tensor in tensors], modes)
+        return Pending(
+            name,
+            namespace,
+            tensors,
+            [self.view_of(tensor) for tensor in tensors],
+            modes,
+            tuple(map(torch_internals.version_of, tensors)),
+        )
 
     def end(
         self,
@@ -241,6 +251,8 @@ class Trace:
         writes = [self.view_of(tensor) for tensor in tensors_in(written)]
         if any(view not in views for view in writes):
             raise Refusal(f"it changes a tensor's shape, storage or requires_grad in place ({name})")
+        for tensor, view, version in zip(call.tensors, views, call.versions, strict=True):
+            self.version_bumps += [view] * (view in writes and torch_internals.version_of(tensor) > version)
         count = len(self.temporaries)
         results = [self.view_of(output, is_result=True) for output in outputs]
         if name.startswith("as_strided") and views:

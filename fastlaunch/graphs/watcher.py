@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastlaunch import _launch
 from fastlaunch._launch import ABSENT, EventSource, Packed
-from fastlaunch.graphs import bytecode, modules, natives, torch_internals
+from fastlaunch.graphs import bytecode, instructions, modules, natives, torch_internals
 from fastlaunch.graphs.bytecode import Access, Kind, Use
 from fastlaunch.graphs.reasons import Refusal, describe_error, package_of, place_of
 from fastlaunch.graphs.state import State
@@ -85,9 +85,9 @@ class Watcher(EventSource):
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer_observer = _launch.observe(self._observe)
         self._push_mode()
-        _ask_for_opcodes(sys._getframe())  # Python 3.12 sends none unless some frame has asked beforehand
         try:
-            return self.run(function, args, kwargs)
+            with instructions.reporting() as self._report_instructions:
+                return self.run(function, args, kwargs)
         finally:
             self._remove_spy()
             while self._mode_depth:
@@ -173,7 +173,7 @@ class Watcher(EventSource):
         if key not in self._to_do:
             self._to_do[key] = dict(bytecode.uses(code))
             self._known_code |= {id(found): found for found in (code, *code.co_consts) if type(found) is types.CodeType}
-        _ask_for_opcodes(frame)
+        self._report_instructions(frame)
         return self._to_do[key]
 
     def _enter_custom_operator(self, frame: types.FrameType) -> Any:
@@ -313,15 +313,6 @@ class Watcher(EventSource):
 
     def _observe(self, packed: Packed) -> None:
         _launch.call_untraced(self.guarded, self.trace.add_launch, packed)
-
-
-def _ask_for_opcodes(frame: types.FrameType) -> None:
-    frame.f_trace = frame.f_trace or _ignore  # from Python 3.13, a frame without one is sent none
-    frame.f_trace_opcodes = True
-
-
-def _ignore(*_: object) -> None:
-    pass
 
 
 def _is_looked_at_each_time(access: Access) -> bool:

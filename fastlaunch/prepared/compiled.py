@@ -7,7 +7,7 @@ from typing import Any
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime.autotuner import Autotuner
 
-from fastlaunch import _launch, errors
+from fastlaunch import _launch, counting, errors
 from fastlaunch._launch import Bound, PerLaunch
 from fastlaunch.arrays import state
 from fastlaunch.gpu import release
@@ -26,6 +26,7 @@ class PreparedKernel(Kernel):
         *wrappers, self._innermost = layers.walk(outermost)
         self._wrappers, jit = wrappers, self._innermost.kernel
         super().__init__(jit.__name__, outermost, self._innermost.counters)
+        self.stats_name = counting.name_of(jit)
         if self._innermost.refusal is not None:
             raise ValueError(f"{self.name}: {self._innermost.refusal}")
         driver.private_driver()

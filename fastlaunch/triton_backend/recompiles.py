@@ -1,6 +1,7 @@
 """Works out which parameter made a kernel compile again."""
 
 import collections
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,14 @@ def _describe(declared: Any, key: Any) -> tuple[str, str]:
     return declared, aligned if key == "D" else "equal to 1" if key == 1 else ""
 
 
+def _is_tuning() -> bool:
+    """Trying each config is what an Autotuner is for, and no sign of a problem."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(
+        frame.f_code.co_name == "_bench" and frame.f_globals["__name__"].endswith(".autotuner") for frame in frames
+    )
+
+
 class History:
     """Fills `causes`: for each parameter or option that told two compilations apart, its states in order."""
 
@@ -30,7 +39,7 @@ class History:
     ) -> None:
         new = {parameter.name: _describe(*entry) for parameter, entry in zip(parameters, specialization, strict=False)}
         new |= {name: (repr(value), "") for name, value in {**options, "device": device}.items()}
-        if self._variants:
+        if self._variants and not _is_tuning():
             changes = min((_changes(old, new) for old in list(self._variants)[::-1]), key=len)
             for name, pair in changes.items():
                 states = self._causes.setdefault(name, [])

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import fastlaunch
+from fastlaunch import python_private
 from fastlaunch.graphs import parts
 
 from graphing import DEVICE, assert_same, floats, same_as_plain
@@ -26,6 +27,10 @@ class Block(nn.Module):
         return x + self.mlp(x + self.attention(x, cache))
 
 
+def rotate(x):
+    return torch.cat([-x[:, 4:], x[:, :4]], 1)
+
+
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()
@@ -36,7 +41,7 @@ class Attention(nn.Module):
         if cache is None:
             return x
         keys = cache[self] = torch.cat([cache.get(self, x[:0]), x])
-        return (x @ keys.T).softmax(1) @ keys
+        return (rotate(x) @ keys.T).softmax(1) @ keys
 
 
 class Decoder(nn.Module):
@@ -115,7 +120,9 @@ def test_the_largest_parts_are_replayed_where_the_whole_cannot_be():
 
     same_as_plain(program, replays="changing")
     counts = {name.partition("Decoder.")[2]: found for name, found in fastlaunch.stats().items()}
-    assert {name for name, found in counts.items() if found.fast} == {"layers.*.mlp", "layers.*.attention.norm"}
+    replayed = {name for name, found in counts.items() if found.fast} - {"layers.*.attention: rotate()"}
+    assert replayed == {"layers.*.mlp", "layers.*.attention.norm"}
+    assert counts["layers.*.attention: rotate()"].fast or python_private.INLINES_CALLS
     assert counts["layers.*"].launches < 20 and counts["layers.*.mlp"].fast > 40
 
 

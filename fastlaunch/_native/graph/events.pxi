@@ -1,4 +1,7 @@
-# Hand the interpreter's trace and profile events to a Python subclass, leaving out the many that it has no use for.
+# Hand the interpreter's events to a Python subclass, leaving out the many that it has no use for.
+#
+# Calls and returns are profile events. Instructions come from `sys.monitoring`, through `on_instruction`; before Python
+# 3.12 they are trace events. Later versions have those too, but lose them, or crash, when other threads run the same code.
 
 cdef extern from "frameobject.h":
     """
@@ -14,8 +17,9 @@ cdef extern from "frameobject.h":
         Py_tracefunc c_tracefunc, c_profilefunc
         PyObject* c_traceobj
         PyObject* c_profileobj
-    int PyTrace_CALL, PyTrace_RETURN, PyTrace_LINE, PyTrace_OPCODE
-    int PyTrace_C_CALL, PyTrace_C_RETURN, PyTrace_C_EXCEPTION
+    int PY_VERSION_HEX
+    int PyTrace_CALL, PyTrace_RETURN, PyTrace_OPCODE, PyTrace_C_CALL
+    PyFrameObject* PyEval_GetFrame()
     int PyFrame_GetLasti(PyFrameObject* frame)
     void PyEval_SetTrace(Py_tracefunc function, PyObject* argument)
     void PyEval_SetProfile(Py_tracefunc function, PyObject* argument)
@@ -50,14 +54,14 @@ cdef class EventSource:
         raise NotImplementedError
 
     def run(self, function, tuple args, dict kwargs):
-        """A debugger or profiler that is in place misses this call, and is put back afterwards."""
+        """A profiler that is in place misses this call, and is put back afterwards."""
         cdef PyThreadState* thread = <PyThreadState*>PyThreadState_Get()
         cdef Py_tracefunc tracer = thread.c_tracefunc, profiler = thread.c_profilefunc
         tracer_argument, profiler_argument = or_none(thread.c_traceobj), or_none(thread.c_profileobj)
         self.states, self.callbacks, self.is_listening = [None], [None], True
-        # In the other order, Python 3.12 loses the opcode events of the functions that are running now.
         PyEval_SetProfile(on_profile_event, <PyObject*>self)
-        PyEval_SetTrace(on_trace_event, <PyObject*>self)
+        if PY_VERSION_HEX < 0x030C0000:
+            PyEval_SetTrace(on_trace_event, <PyObject*>self)
         try:
             return function(*args, **kwargs)
         finally:
@@ -71,8 +75,9 @@ cdef class EventSource:
         """The rest of the call runs at full speed."""
         if self.is_listening:
             self.is_listening = False
-            PyEval_SetTrace(NULL, NULL)
             PyEval_SetProfile(NULL, NULL)
+            if PY_VERSION_HEX < 0x030C0000:
+                PyEval_SetTrace(NULL, NULL)
 
     @property
     def is_muted(self):
@@ -97,33 +102,39 @@ cdef class EventSource:
         return 0
 
 
+cdef inline int before_instruction(EventSource source, PyFrameObject* frame, offset) except -1:
+    state, source.awaits_opcode = source.states[-1], False
+    if type(state) is dict and (action := (<dict>state).get(offset)) is not None:
+        source.reached(<object>(frame if frame != NULL else PyEval_GetFrame()), action)
+    return 0
+
+
+def on_instruction(_code, offset):
+    cdef PyThreadState* thread = <PyThreadState*>PyThreadState_Get()
+    if thread.c_profilefunc == on_profile_event:
+        before_instruction(<EventSource>thread.c_profileobj, NULL, offset)
+
+
 cdef int on_trace_event(PyObject* listener, PyFrameObject* frame, int event, PyObject* _argument) except -1:
+    return before_instruction(<EventSource>listener, frame, PyFrame_GetLasti(frame)) if event == PyTrace_OPCODE else 0
+
+
+cdef int on_profile_event(PyObject* listener, PyFrameObject* frame, int event, PyObject* argument) except -1:
     cdef EventSource source = <EventSource>listener
     state = source.states[-1]
-    if event != PyTrace_LINE:
-        source.has_missed_opcodes |= source.awaits_opcode and (event == PyTrace_CALL or event == PyTrace_RETURN)
-        source.awaits_opcode = False
-    if event == PyTrace_OPCODE:
-        if type(state) is dict and (action := (<dict>state).get(PyFrame_GetLasti(frame))) is not None:
-            source.reached(<object>frame, action)
-    elif event == PyTrace_CALL:
+    # A generator that is closed, and so returns nothing, need not run any instruction.
+    source.has_missed_opcodes |= source.awaits_opcode and (event != PyTrace_RETURN or argument != NULL)
+    source.awaits_opcode = False
+    if event == PyTrace_CALL:
         found = source.entered(<object>frame) if state is not False else False
         if type(found) is tuple:
             source.push(found[0], found[1])
         else:
             source.push(found, None)
         source.awaits_opcode = type(source.states[-1]) is dict
-    elif event == PyTrace_RETURN:
-        source.pop()
-    return 0
-
-
-cdef int on_profile_event(PyObject* listener, PyFrameObject* frame, int event, PyObject* function) except -1:
-    cdef EventSource source = <EventSource>listener
-    state = source.states[-1]
-    if type(state) is dict and event == PyTrace_C_CALL:
-        source.push(state, source.calling(<object>frame, <object>function))
-    elif type(state) is dict and (event == PyTrace_C_RETURN or event == PyTrace_C_EXCEPTION):
+    elif type(state) is dict and event == PyTrace_C_CALL:
+        source.push(state, source.calling(<object>frame, <object>argument))
+    elif event == PyTrace_RETURN or type(state) is dict:
         source.pop()
     return 0
 

@@ -4,9 +4,9 @@
 # call read. Each step reads one register and may fill others. Registers are borrowed, so guards keep nothing of the
 # user's alive, and no step may run Python code.
 #
-# A step is `stable` if its answer can change only with a watched dict. While none of those has changed, stable steps
-# are skipped and their registers keep their values. A watched dict that a step which is not stable finds is an ANCHOR:
-# if another dict turns up in its place, every step is run.
+# A step is `stable` if its answer can change only with a watched dict, or with a few words of its object's memory, such
+# as the class or a cell's contents. While none of those has changed, stable steps are skipped and their registers keep
+# their values. A watched dict that a volatile step finds is an ANCHOR: if another turns up in its place, every step is run.
 
 cpdef enum Op:
     OP_SAME  # is the object in the register `count`
@@ -32,11 +32,21 @@ cpdef enum Role:
 
 
 cdef extern from "Python.h":
-    PyObject* PyCell_GET(PyObject* cell)
+    ctypedef struct ObjectFields "PyObject":
+        void* ob_type
+    ctypedef struct ListFields "PyListObject":
+        PyObject** ob_item
+    ctypedef struct CellFields "PyCellObject":
+        PyObject* ob_ref
+    ctypedef struct FunctionFields "PyFunctionObject":
+        PyObject* func_code
+        PyObject* func_globals
+        PyObject* func_defaults
+        PyObject* func_kwdefaults
+        PyObject* func_closure
     PyObject* PyFunction_GET_GLOBALS(PyObject* function)
     PyObject* PyFunction_GET_DEFAULTS(PyObject* function)
     PyObject* PyFunction_GET_KW_DEFAULTS(PyObject* function)
-    PyObject* PyFunction_GET_CLOSURE(PyObject* function)
     Py_ssize_t PyDict_GET_SIZE(PyObject* mapping)
     int PyGC_Disable()
     int PyGC_Enable()
@@ -46,8 +56,13 @@ cdef struct Guard:
     int32_t op, source, out, count
     PyObject* operand
     uint64_t version  # of the dict that `out` was filled from
-    int32_t index
-    bint watched
+    int32_t index, words_before  # of the Words, those that must hold before a volatile step is run
+    bint watched  # its dict, or its object's words
+
+
+cdef struct Word:
+    void** place
+    void* value
 
 
 cdef struct Sighting:
@@ -78,22 +93,22 @@ cdef start_watching_guards():
 
 
 cpdef bint is_part(name, value) noexcept:
-    """Whether this entry of a module's dict is a graph that `patch_parts` put there. Guards do not see those."""
+    """Whether this entry of a module's dict is a graph that `set_part` put there. Guards do not see those."""
     return name is "_compiled_call_impl" and isinstance(value, Callable)
 
 
-def patch_parts(list parts, bint put):
-    """Of each (weak reference to a module, graph), put the graph where `Module.__call__` looks first, or take it away."""
+cdef int set_part(dict attributes, part, bint put) except -1:
+    """Put the graph where `Module.__call__` looks first, or take it away."""
     global is_patching
-    for reference, part in parts:
-        if (module := reference()) is not None:
-            attributes = <dict?>or_none(instance_dict(<PyObject*>module))
-            is_patching = True
-            if put:
-                attributes.setdefault("_compiled_call_impl", part)
-            elif attributes.get("_compiled_call_impl") is part:
-                del attributes["_compiled_call_impl"]
-            is_patching = False
+    is_patching = True
+    try:
+        if put:
+            attributes.setdefault("_compiled_call_impl", part)
+        elif attributes.get("_compiled_call_impl") is part:
+            del attributes["_compiled_call_impl"]
+    finally:
+        is_patching = False
+    return 0
 
 
 @cython.final
@@ -114,6 +129,8 @@ cdef class Guards:
     cdef Py_ssize_t distinct_count, distinct_volatile
     cdef Sighting* sightings
     cdef size_t mask
+    cdef Words words  # pairs, each a Word; an object's come after those that show that it is still there
+    cdef list pinned  # values that stable steps have seen, so that no other can take their address
     cdef frozenset names
     cdef object owned
     cdef readonly Py_ssize_t failed  # the register at which the last check failed
@@ -126,7 +143,7 @@ cdef class Guards:
         self.volatile = <Guard*>allocate(len(steps) * sizeof(Guard))
         for index, (op, source, out, count, operand, watched, stable) in enumerate(steps):
             guard = self.stable + self.stable_count if stable else self.volatile + self.volatile_count
-            guard[0] = Guard(op, source, out, count, <PyObject*>operand, 0, index, watched)
+            guard[0] = Guard(op, source, out, count, <PyObject*>operand, 0, index, 0, watched)
             self.stable_count += stable
             self.volatile_count += not stable
         self.registers = <PyObject**>memset(allocate(8 * len(roles)), 0, 8 * len(roles))
@@ -145,6 +162,7 @@ cdef class Guards:
         PyMem_RawFree(self.registers)
         PyMem_RawFree(self.distinct)
         PyMem_RawFree(self.sightings)
+        PyMem_RawFree(self.words.data)
 
     cdef inline void put(self, Py_ssize_t register, PyObject* value) noexcept:
         if self.registers[register] != value:
@@ -154,19 +172,19 @@ cdef class Guards:
 
 cdef bint guards_hold(Guards self, PyObject** arguments, Frame* frame) except -1:
     """If so, the registers are valid until Python code next runs."""
-    cdef Py_ssize_t i
+    cdef Py_ssize_t i, checked = 0
     cdef int was_collecting = PyGC_Disable()  # a getter allocates, and a collection runs finalizers
     try:
         for i in range(self.arguments):
             self.put(i, arguments[i])
         if likely(self.checked_at == guard_epoch):
             for i in range(self.volatile_count):
-                if unlikely(self.changed & ANCHOR):
-                    break
+                if unlikely(self.changed & ANCHOR or not words_hold(self, &checked, self.volatile[i].words_before)):
+                    return run_all_guards(self, frame)
                 if unlikely(not run_guard(self, self.volatile + i, frame)):
                     self.failed = self.volatile[i].source
                     return False
-            if likely(not self.changed & ANCHOR):
+            if likely(not self.changed & ANCHOR and words_hold(self, &checked, self.words.size // 2)):
                 return not self.changed & DISTINCT or are_distinct(self, self.distinct_volatile)
         return run_all_guards(self, frame)
     finally:
@@ -174,19 +192,64 @@ cdef bint guards_hold(Guards self, PyObject** arguments, Frame* frame) except -1
             PyGC_Enable()
 
 
+cdef inline bint words_hold(Guards self, Py_ssize_t* checked, Py_ssize_t end) noexcept:
+    cdef Word* words = <Word*>self.words.data
+    cdef Py_ssize_t i
+    for i in range(checked[0], end):
+        if unlikely(words[i].place[0] != words[i].value):
+            return False
+    checked[0] = end
+    return True
+
+
+cdef int watch_word(Guards self, void* place) except -1:
+    put_word(&self.words, <size_t>place)
+    return put_word(&self.words, (<uint64_t*>place)[0])
+
+
+cdef int watch_words(Guards self, Guard* guard) except -1:
+    """Of a stable step that has just passed."""
+    cdef PyObject* value = self.registers[guard.source]
+    cdef FunctionFields* function = <FunctionFields*>value
+    cdef Py_ssize_t i
+    if guard.op == OP_EQUALS:
+        self.pinned.append(<object>value)
+    elif guard.op == OP_TYPE or guard.op == OP_OBJECT:
+        watch_word(self, &(<ObjectFields*>value).ob_type)
+        if guard.op == OP_OBJECT and instance_dict_place(value) != NULL:
+            watch_word(self, instance_dict_place(value))
+    elif guard.op == OP_ITEMS:
+        watch_word(self, &(<PyVarObject*>value).ob_size)
+        if isinstance(<object>value, list):
+            watch_word(self, &(<ListFields*>value).ob_item)
+        for i in range(guard.count):
+            watch_word(self, items(value) + i)
+    elif guard.op == OP_CELL:
+        watch_word(self, &(<CellFields*>value).ob_ref)
+    elif guard.op == OP_FUNCTION:
+        watch_word(self, &function.func_code)
+        watch_word(self, &function.func_globals)
+        watch_word(self, &function.func_defaults)
+        watch_word(self, &function.func_kwdefaults)
+        watch_word(self, &function.func_closure)
+    return 0
+
+
 cdef bint run_all_guards(Guards self, Frame* frame) except -1:
     cdef Py_ssize_t stable = 0, volatile = 0
     cdef Guard* guard
-    self.checked_at = 0
+    cdef bint is_stable
+    self.checked_at, self.words.size, self.pinned = 0, 0, []
     while stable < self.stable_count or volatile < self.volatile_count:
-        if volatile == self.volatile_count or (stable < self.stable_count
-                                               and self.stable[stable].index < self.volatile[volatile].index):
-            guard, stable = self.stable + stable, stable + 1
-        else:
-            guard, volatile = self.volatile + volatile, volatile + 1
+        is_stable = volatile == self.volatile_count or (stable < self.stable_count
+                                                        and self.stable[stable].index < self.volatile[volatile].index)
+        guard = self.stable + stable if is_stable else self.volatile + volatile
+        stable, volatile, guard.words_before = stable + is_stable, volatile + (not is_stable), self.words.size // 2
         if not run_guard(self, guard, frame):
             self.failed = guard.source
             return False
+        if is_stable and guard.watched and guard_watcher >= 0:
+            watch_words(self, guard)
     memset(self.sightings, 0, (self.mask + 1) * sizeof(Sighting))
     if not are_distinct(self, self.distinct_count):
         return False

@@ -7,6 +7,7 @@ cdef struct Input:
     uint64_t alignment
     int64_t storage_offset, storage_size  # that it must have, unless the size is -1
     Py_ssize_t words  # of its signature
+    TensorImage image
 
 
 cdef struct Region:
@@ -59,8 +60,12 @@ cdef class Replay:
         self.finish, self.executables, self.signatures = finish, [], b"".join([found[6] for found in inputs])
         self.inputs, self.input_count = <Input*>allocate(len(inputs) * sizeof(Input)), len(inputs)
         self.regions, self.region_count = <Region*>allocate(len(regions) * sizeof(Region)), len(regions)
-        for index, found in enumerate(inputs):
-            self.inputs[index] = Input(found[0], found[1], found[2], found[3], found[4], found[5], len(found[6]) // 8)
+        memset(self.inputs, 0, len(inputs) * sizeof(Input))
+        cdef Input* given = self.inputs
+        for found in inputs:
+            given.register, given.region, given.offset, given.alignment = found[:4]
+            given.storage_offset, given.storage_size, given.words = found[4], found[5], len(found[6]) // 8
+            given += 1
         for index, (size, is_written) in enumerate(regions):
             self.regions[index] = Region(size, 0, is_written)
 
@@ -106,13 +111,11 @@ cdef bint read_inputs(Replay self, PyObject** tensors, Words* words, uint64_t* a
     cdef uint64_t address
     cdef Py_ssize_t i, last_region = -1
     for i in range(self.input_count):
-        found, words.size = self.inputs + i, 0
+        found = self.inputs + i
         self.failed = found.register
-        if unlikely(dispatch_keys(tensors[i]) != expected[0]
-                    or not put_signature(words, tensors[i], found.alignment, &address)
-                    or words.size != found.words or memcmp(words.data, expected, 8 * found.words) != 0):
-            return False
-        if found.storage_size >= 0 and not has_storage_of(tensors[i], found.storage_offset, found.storage_size):
+        if likely(matches_image(&found.image, tensors[i])):
+            address = found.image.address
+        elif not has_signature(found, tensors[i], expected, words, &address):
             return False
         if found.region > last_region:  # the inputs are in the order of their regions
             addresses[found.region], last_region = address - found.offset, found.region
@@ -121,6 +124,17 @@ cdef bint read_inputs(Replay self, PyObject** tensors, Words* words, uint64_t* a
         if unlikely(address == 0 and found.region >= 0):  # its storage has been resized to nothing
             return False
         expected += found.words
+    return True
+
+
+cdef bint has_signature(Input* found, PyObject* tensor, const uint64_t* expected, Words* words,
+                        uint64_t* address) except -1:
+    words.size = 0
+    if (dispatch_keys(tensor) != expected[0] or not put_signature(words, tensor, found.alignment, address)
+            or words.size != found.words or memcmp(words.data, expected, 8 * found.words) != 0
+            or (found.storage_size >= 0 and not has_storage_of(tensor, found.storage_offset, found.storage_size))):
+        return False
+    take_image(&found.image, tensor, address[0], (found.words - 2) // 2)
     return True
 
 

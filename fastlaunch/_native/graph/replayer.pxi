@@ -8,24 +8,36 @@ cdef enum:
     PLAIN_CALLS_PER_CREDIT = 32  # a replay earns one
 
 
-cdef extern from "<time.h>":
-    ctypedef struct timespec "struct timespec":
-        int64_t tv_sec, tv_nsec
-    int clock_gettime(int clock, timespec* now)
-    int CLOCK_MONOTONIC
+cdef extern from "<dlfcn.h>":
+    """
+    static __thread const uint64_t* thread_dispatch_keys;
+    """
+    const uint64_t* thread_dispatch_keys  # where torch keeps those that this thread includes and excludes
+    void* dlsym(void* library, const char* name)
 
 
 cdef object NO_REPLAY = object()
 cdef str LOCK_IS_BUSY = "a lock that it takes is held"
 cdef tuple mode_getters = ()
 cdef object count_function_modes
+cdef void* torch_library
+cdef bytes dispatch_keys_symbol
+cdef double saved_by_replays = 0
 
 
-def configure_replayers(tuple getters not None, count_modes):
-    """Each getter gives an object that lives for good, such as a bool or a dtype."""
-    global mode_getters, count_function_modes
+def configure_replayers(tuple getters not None, count_modes, size_t library, bytes keys_symbol not None):
+    """Each getter gives an object that lives for good, such as a bool or a dtype.
+
+    The library has a thread-local variable of that name, which tells apart all modes that the getters do not.
+    """
+    global mode_getters, count_function_modes, torch_library, dispatch_keys_symbol
     mode_getters, count_function_modes = getters, count_modes
+    torch_library, dispatch_keys_symbol = <void*>library, keys_symbol
     start_watching_guards()
+
+
+def seconds_saved_by_replays():
+    return saved_by_replays
 
 
 def is_connected():
@@ -35,12 +47,6 @@ def is_connected():
 cpdef bint has_hooks() except -1:
     refresh_process()
     return has_launch_hooks() or process_state().has_stages_hook
-
-
-cdef inline double seconds() noexcept:
-    cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
-    return now.tv_sec + 1e-9 * now.tv_nsec
 
 
 @cython.final
@@ -162,7 +168,11 @@ cdef inline double least(double known, double time) noexcept:
 
 
 cdef Site site_of(Replayer self, Call* call, Frame* frame):
+    global thread_dispatch_keys
     cdef Py_ssize_t i
+    if unlikely(thread_dispatch_keys == NULL):
+        thread_dispatch_keys = <const uint64_t*>dlsym(torch_library, dispatch_keys_symbol)
+    put_bytes(&frame.key, thread_dispatch_keys, 16)
     for getter in mode_getters:
         mode = getter()
         put_word(&frame.key, <size_t><PyObject*>mode)
@@ -246,6 +256,7 @@ cdef object try_replay_with_locks(Replayer self, Site site, Replay recording, Ca
 
 
 cdef object try_replay(Replayer self, Site site, Replay recording, Call* call, Frame* frame, int device, void* stream):
+    global saved_by_replays
     cdef uint64_t* addresses = <uint64_t*>alloca(8 * (recording.region_count + len(recording.allocations)))
     if not match_replay(recording, call.values, device, frame, addresses):
         return NO_REPLAY
@@ -258,6 +269,7 @@ cdef object try_replay(Replayer self, Site site, Replay recording, Call* call, F
     recording.used_at = executable.used_at = next_tick()
     result = run_replay(recording, executable, frame, addresses)
     site.replays, site.failures, site.wait, site.reason = site.replays + 1, 0, 0, None
+    saved_by_replays += max(site.plain_seconds - site.replay_seconds, 0) if site.replays > TIMED_REPLAYS else 0
     self.credit += 1
     self.counters.fast += 1
     self.counters.kernels += recording.kernels

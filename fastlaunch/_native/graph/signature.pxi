@@ -1,5 +1,12 @@
 # All that a function can know of a tensor without its contents.
 
+cdef enum:
+    HEADER_BYTES = 16  # of a C++ tensor or storage: its class and its reference counts
+    TENSOR_BYTES = 200
+    STORAGE_BYTES = 72
+    INLINE_RANK = 5  # the most for which the sizes and strides are inside the C++ tensor
+
+
 ctypedef int (*SizeGetter)(void*, int64_t*) noexcept
 
 
@@ -11,20 +18,28 @@ cdef struct TensorReader:
     SizeGetter storage_offset, storage_size
 
 
+# A tensor as it was when its signature was last checked. If these bytes are the same, so is all that was checked.
+cdef struct TensorImage:
+    char tensor[TENSOR_BYTES - HEADER_BYTES]
+    char storage[STORAGE_BYTES - HEADER_BYTES]
+    bint is_taken, requires_grad
+    uint64_t address
+
+
 cdef TensorReader tensor_reader
 cdef object requires_grad_getter, tensor_base
 
 
 def attach_torch_for_graphs(Py_ssize_t object_offset, Py_ssize_t keys_offset, uint64_t dense_key, uint64_t odd_keys,
-                            size_t storage_offset, size_t storage_size, requires_grad):
-    """The two addresses are C functions of torch's, and `requires_grad` is its C getter."""
+                            size_t storage_offset, size_t storage_size, getter):
+    """The two addresses are C functions of torch's, and `getter` is its C getter of `requires_grad`."""
     global requires_grad_getter, tensor_base
-    if Py_TYPE(<PyObject*>requires_grad) != &PyGetSetDescr_Type:
+    if Py_TYPE(<PyObject*>getter) != &PyGetSetDescr_Type:
         raise TypeError("Tensor.requires_grad is not torch's own")
     tensor_reader.object_offset, tensor_reader.keys_offset = object_offset, keys_offset
     tensor_reader.dense_key, tensor_reader.odd_keys = dense_key, odd_keys
     tensor_reader.storage_offset, tensor_reader.storage_size = <SizeGetter>storage_offset, <SizeGetter>storage_size
-    requires_grad_getter, tensor_base = requires_grad, requires_grad.__objclass__
+    requires_grad_getter, tensor_base = getter, getter.__objclass__
 
 
 cdef inline bint is_tensor(PyObject* value) noexcept:
@@ -46,16 +61,43 @@ def has_plain_storage(tensor):
     return is_dense(<PyObject*>tensor)
 
 
+cdef inline bint requires_grad(PyObject* tensor) except -1:
+    return PyGetSetDescr_Type.tp_descr_get(<PyObject*>requires_grad_getter, tensor, NULL) is True
+
+
+cdef inline size_t imaged_bytes() noexcept:
+    """The dispatch keys are a C++ tensor's last field."""
+    return tensor_reader.keys_offset + 8 - HEADER_BYTES
+
+
+cdef inline bint matches_image(TensorImage* image, PyObject* tensor) except -1:
+    cdef char* fields = dense_fields(tensor)
+    if not image.is_taken or fields == NULL or memcmp(image.tensor, fields + HEADER_BYTES, imaged_bytes()) != 0:
+        return False
+    cdef char* storage = open_storage(fields)
+    return (storage != NULL and memcmp(image.storage, storage + HEADER_BYTES, sizeof(image.storage)) == 0
+            and requires_grad(tensor) == image.requires_grad)
+
+
+cdef int take_image(TensorImage* image, PyObject* tensor, uint64_t address, Py_ssize_t rank) except -1:
+    cdef char* fields = dense_fields(tensor)
+    image.is_taken = fields != NULL and open_storage(fields) != NULL and rank <= INLINE_RANK
+    if image.is_taken:
+        memcpy(image.tensor, fields + HEADER_BYTES, imaged_bytes())
+        memcpy(image.storage, open_storage(fields) + HEADER_BYTES, sizeof(image.storage))
+        image.address, image.requires_grad = address, requires_grad(tensor)
+    return 0
+
+
 cdef inline bint put_signature(Words* words, PyObject* tensor, uint64_t alignment, uint64_t* address) except -1:
     """Its first word is the dispatch keys, which the caller knows to be those of a tensor with plain storage."""
     cdef TensorShape shape
     cdef int64_t i
     if unlikely(not try_tensor_address(tensor, address) or not try_tensor_shape(tensor, &shape)):
         return False
-    cdef bint requires_grad = PyGetSetDescr_Type.tp_descr_get(<PyObject*>requires_grad_getter, tensor, NULL) is True
     put_word(words, dispatch_keys(tensor))
-    put_word(words, <uint64_t>tensor_dtype(tensor) | (address[0] & (alignment - 1)) << 8 | <uint64_t>requires_grad << 16
-             | <uint64_t>(shape.device_index & 0xFF) << 24 | shape.rank << 32)
+    put_word(words, <uint64_t>tensor_dtype(tensor) | (address[0] & (alignment - 1)) << 8
+             | <uint64_t>requires_grad(tensor) << 16 | <uint64_t>(shape.device_index & 0xFF) << 24 | shape.rank << 32)
     for i in range(shape.rank):
         put_word(words, shape.sizes[i])
         put_word(words, shape.strides[i])

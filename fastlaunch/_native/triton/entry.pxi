@@ -49,7 +49,20 @@ def restore(function):
     """Let a function run its bytecode again."""
     global is_installed
     is_installed = False
+    restore_vectorcall(function)
+
+
+cdef restore_vectorcall(function):
     PyFunction_SetVectorcall(as_function(function), as_function(constexpr_body).vectorcall)
+
+
+cdef bint runs_its_bytecode(function) except -1:
+    return as_function(function).vectorcall == as_function(constexpr_body).vectorcall
+
+
+cdef set_launch_entry(vectorcallfunc entry):
+    """For each `kernel[grid]` that is made from now on."""
+    PyFunction_SetVectorcall(as_function(launch_model), entry)
 
 
 cdef PyFunctionObject* as_function(function) except NULL:
