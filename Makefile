@@ -7,16 +7,17 @@ ARGS ?=
 BIN := $(abspath $(VENV))/bin
 export PATH := $(PATH):$(BIN)
 CYTHON := fastlaunch/_launch.pyx $(wildcard fastlaunch/_native/*/*.pxi)
-SOURCES := pyproject.toml setup.py $(CYTHON) $(wildcard fastlaunch/_native/*.* fastlaunch/testing/*.c)
+SOURCES := pyproject.toml setup.py $(CYTHON) $(wildcard fastlaunch/_native/*.* fastlaunch/testing/*.[ch])
 
 .PHONY: bench test long benchmarks lint sanitize coverage guards package
 
 bench: $(VENV)/installed
 	$(BIN)/fastlaunch bench $(ARGS)
 
-# A process has one driver, so a machine with a GPU takes two passes.
+# A process has one driver, so AMD takes a pass of its own, and so does a real GPU.
 test: $(VENV)/installed
 	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --hip gfx942 $(ARGS)
 	if $(BIN)/python -c 'import fastlaunch.testing as t; exit(not t.has_gpu())'; then $(BIN)/pytest --recording $(ARGS); fi
 
 long: ARGS += --long
@@ -41,8 +42,8 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 # Python leaks by design, so leaks are left to tests/test_memory.py. libstdc++ must be there when ASan starts.
 sanitize: $(VENV)/installed
 	$(COPY) && CFLAGS="$(SANITIZERS) -fwrapv" LDFLAGS="$(SANITIZERS)" $(BIN)/python setup.py --quiet build_ext --inplace \
-	&& LD_PRELOAD="$$(cc -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
-	$(BIN)/pytest --recording --capture=sys $(ARGS)
+	&& export LD_PRELOAD="$$(cc -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+	&& $(BIN)/pytest --recording --capture=sys $(ARGS) && $(BIN)/pytest --hip gfx942 --capture=sys tests/test_amd.py
 
 # The tracer makes the memory tests too slow, and swallows the Ctrl-C test's interrupt.
 # Cython's plugin knows the included files only once it has seen the module's own.

@@ -1,4 +1,4 @@
-"""Builds the Cython core and the recording driver. Neither needs a CUDA toolkit."""
+"""Builds the Cython core and the recording drivers. None needs a CUDA or ROCm toolkit."""
 
 import os
 
@@ -27,8 +27,12 @@ core = Extension(
 recording_driver = Extension(
     "fastlaunch.testing._libcuda",
     ["fastlaunch/testing/libcuda.c"],
+    depends=["fastlaunch/testing/recording.h"],
     # Once it is loaded, dlopen("libcuda.so.1") finds it by this name.
     extra_link_args=["-Wl,-soname,libcuda.so.1"],
+)
+recording_hip = Extension(
+    "fastlaunch.testing._libamdhip64", ["fastlaunch/testing/libamdhip64.c"], depends=recording_driver.depends
 )
 directives = {
     "language_level": 3,
@@ -40,5 +44,6 @@ setup(
     ext_modules=[
         *cythonize([core], build_dir=None if TRACE else "build", compiler_directives=directives),
         recording_driver,
+        recording_hip,
     ],
 )

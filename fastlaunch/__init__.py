@@ -42,5 +42,8 @@ _LATE = {
 def __getattr__(name: str) -> Any:
     if name not in _LATE:
         raise AttributeError(f"module 'fastlaunch' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"fastlaunch.{_LATE[name]}"), name)
+    module = _LATE[name]
+    if module == "prepared" and importlib.import_module("fastlaunch.gpu.presence").is_amd():
+        module = "nvidia_only"
+    globals()[name] = getattr(importlib.import_module(f"fastlaunch.{module}"), name)
     return globals()[name]

@@ -23,7 +23,7 @@ from cpython.tuple cimport PyTuple_New
 from cpython.unicode cimport PyUnicode_DATA, PyUnicode_GET_LENGTH, PyUnicode_KIND
 from libc.stdint cimport INT32_MAX, INT32_MIN, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport getenv, qsort
-from libc.string cimport memcmp, memcpy, memset
+from libc.string cimport memcmp, memcpy, memset, strcmp
 
 from fastlaunch._native.cpython cimport *  # no-cython-lint
 
@@ -35,6 +35,7 @@ include "_native/base/lookup.pxi"
 include "_native/base/bind.pxi"
 
 include "_native/driver/cuda.pxi"
+include "_native/driver/hip.pxi"
 include "_native/driver/current.pxi"
 
 include "_native/args/types.pxi"
@@ -104,6 +105,8 @@ cdef inline int call_driver(LaunchSpec spec, LaunchConfig* config, void** params
 
 
 cdef int call_driver_in_order(LaunchSpec spec, LaunchConfig* config, void** params, Request* request) except -1:
+    if is_amd():  # as with Triton's launcher, the caller orders the streams
+        return call_driver(spec, config, params)
     cdef void** others = <void**>alloca(request.frame.to_order.size * sizeof(void*))
     cdef Py_ssize_t count = wait_for_producers(request, others, spec.layout.name)
     call_driver(spec, config, params)
@@ -132,7 +135,8 @@ cdef inline int set_grid_and_stream(LaunchSpec spec, Request* request, LaunchCon
 
 
 cdef int refuse_unless_empty(LaunchSpec spec, int64_t x, int64_t y, int64_t z) except -1:
-    if <object>x * y * z <= 0:  # Triton takes one negative dimension for an empty grid
+    blocks = <object>x * y * z
+    if blocks == 0 or (blocks < 0 and not is_amd()):  # on NVIDIA, Triton takes one negative dimension for an empty grid
         return 1
     raise RuntimeError(f"{spec.layout.name}: grid: {(x, y, z)} blocks is outside 1 to {INT32_MAX} in a dimension")
 
@@ -189,6 +193,7 @@ def launch_packed(Packed packed not None, size_t stream, Py_ssize_t times=1):
 
 
 include "_native/triton/knobs.pxi"
+include "_native/triton/ranges.pxi"
 include "_native/triton/globals.pxi"
 include "_native/triton/launcher.pxi"
 include "_native/triton/layer.pxi"

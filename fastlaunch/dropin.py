@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 
-from fastlaunch import _launch, errors, python_private, torch_private
+from fastlaunch import _launch, errors, python_private
 
 _lock = threading.RLock()
 _undo: contextlib.ExitStack | None = None
@@ -110,7 +110,7 @@ def _why_idle() -> str | None:
     from triton import knobs
 
     from fastlaunch.gpu import presence
-    from fastlaunch.triton_backend import driver
+    from fastlaunch.triton_backend import driver, versions
 
     if knobs.runtime.interpret:
         return "Triton's interpreter is on"
@@ -118,9 +118,8 @@ def _why_idle() -> str | None:
         foreign = _launch.why_foreign()
         return foreign and (driver.FastDriver.start_failure or foreign)
     # Triton has not picked a driver yet. What follows is all that can be told without starting CUDA.
-    torch = torch_private.imported()
-    if torch is not None and torch.version.hip is not None:
-        return "torch is built for AMD GPUs"
+    if presence.is_amd():
+        return versions.why_unsupported_on_hip()
     no_device = "no working CUDA driver, or no visible device" if driver.FastDriver.found_no_device else None
     return presence.why_no_driver() or no_device
 

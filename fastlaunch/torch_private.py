@@ -5,8 +5,11 @@ Nothing links to torch. Where a private name is missing, the caller uses torch's
 
 import contextlib
 import ctypes
+import importlib.util
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from fastlaunch import python_private
@@ -35,6 +38,18 @@ def is_built_for_gpus() -> bool:
     """Whether an imported torch has CUDA or HIP compiled in. Starts neither."""
     torch = imported()
     return torch is not None and (torch.version.cuda is not None or torch.version.hip is not None)
+
+
+def is_built_for_amd() -> bool:
+    """Whether the installed torch is a ROCm build. Imports nothing."""
+    if (torch := imported()) is not None:
+        return torch.version.hip is not None
+    try:
+        spec = importlib.util.find_spec("torch")
+        source = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+    except (ImportError, OSError, ValueError):
+        return False
+    return re.search(r"^hip\b[^=]*= *['\"]", source, re.MULTILINE) is not None
 
 
 def _address(torch: Any, symbol: str) -> int:
@@ -139,6 +154,23 @@ def _dense_fields(torch: Any, ask: Callable[[str, Any], int]) -> list[int]:
         return []
 
 
+@contextlib.contextmanager
+def _modes_off(torch: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name in _MODE_SWITCHES:
+            stack.enter_context(getattr(torch._C, name)())
+        yield
+
+
+def storage_size_access(offset: int) -> tuple[int, Any]:
+    """The arguments for `_launch.attach_storage_size`, given the offset that `tensor_access` found."""
+    torch, (_, function), size = imported(), extent_access(), ctypes.c_uint64()
+    with _modes_off(torch):
+        probe = torch.empty(100, dtype=torch.int32, device="cpu")[3:8]
+    is_right = function and _Getter(function)(id(probe) + offset, ctypes.byref(size)) == 0 and size.value == 400
+    return function if is_right else 0, torch.Tensor.__base__.untyped_storage
+
+
 def tensor_access() -> tuple[int, list[int], Any, list[int]] | None:
     """The arguments for `_launch.attach_torch`, or None if this torch cannot be read in C.
 
@@ -147,12 +179,10 @@ def tensor_access() -> tuple[int, list[int], Any, list[int]] | None:
     """
     torch = imported()
     functions = [_address(torch, f"aoti_torch_get_{name}") for name in _TENSOR_FUNCTIONS]
-    switches = [getattr(torch._C, name, None) for name in _MODE_SWITCHES]
-    if not all(functions) or not all(switches) or not hasattr(torch.Tensor, "_cdata"):
+    has_switches = all(hasattr(torch._C, name) for name in _MODE_SWITCHES)
+    if not all(functions) or not has_switches or not hasattr(torch.Tensor, "_cdata"):
         return None
-    with contextlib.ExitStack() as modes_off:
-        for switch in filter(None, switches):
-            modes_off.enter_context(switch())
+    with _modes_off(torch):
         probe = torch.empty(8, dtype=torch.int32, device="cpu")[3:]
         try:
             offset = _find(probe._cdata, id(probe), torch.Tensor.__basicsize__)

@@ -12,6 +12,17 @@ from fastlaunch.testing import Buffer
 X, Y, OUT = (Buffer(tl.float32) for _ in range(3))
 
 
+class Ranged(Buffer):
+    """An array that tells Triton's AMD back end how many bytes it spans."""
+
+    def __init__(self, size, address=0x1000):
+        super().__init__(tl.float32, address)
+        self.size = size
+
+    def ptr_range(self):
+        return self.size
+
+
 def add(x, y, out, n, BLOCK: tl.constexpr = 128):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + at, tl.load(x + at, mask=at < n) + tl.load(y + at, mask=at < n), mask=at < n)

@@ -1,5 +1,8 @@
 """Stock Triton is the oracle: run the same code with and without fastlaunch, and compare what the driver was given."""
 
+import subprocess
+from pathlib import Path
+
 import fastlaunch
 
 
@@ -63,3 +66,12 @@ def same_error(driver, make_kernel, good, bad, *words):
         return [type(error) for error in errors]
 
     return same_as_triton(driver, scenario)[0][0]
+
+
+def same_as_header(backend, header, values, *flags):
+    """Each C expression has its value, with a header that comes with one of Triton's driver modules."""
+    checks = [f'_Static_assert({expression} == {value}, "{expression}");' for expression, value in values.items()]
+    source = "\n".join(["#include <stddef.h>", f'#include "{header}"', *checks])
+    command = ["cc", "-fsyntax-only", f"-I{Path(backend.__file__).with_name('include')}", *flags, "-xc", "-"]
+    result = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -273,6 +273,7 @@ def test_a_value_of_the_wrong_type_for_its_annotation(driver, annotation, value)
     same_error(driver, lambda: made_from(f"scale: {annotation}"), good, bad, "kernel", "'scale'")
 
 
+@pytest.mark.nvidia
 def test_an_fp8_scalar_is_refused(fast):
     with pytest.raises(versions.UNKNOWN_SCALAR_ERROR, match="kernel: argument 'scale'"):
         made_from("scale: tl.float8e5")[(1,)](0.5)
@@ -317,6 +318,7 @@ def test_a_thousand_parameters(driver):
     same_launches(driver, lambda: made_from(names), tuple([X, 5, 0.5, 2**40] * 250))
 
 
+@pytest.mark.nvidia
 def test_arguments_past_the_drivers_limit_are_refused_before_compiling(fast, monkeypatch):
     kernel = triton.jit(anything)
     monkeypatch.setattr(kernel, "_do_compile", None)

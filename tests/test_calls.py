@@ -11,6 +11,7 @@ import fastlaunch
 from fastlaunch import python_private
 
 import features
+from features import on_nvidia
 from kernels import OUT, X, Y, add, made_from, tuned
 from oracle import error_of, same_as_triton, same_error, same_launches, total
 
@@ -52,6 +53,7 @@ def test_a_star_parameter(driver):
     same_launches(driver, lambda: made_from("first, *rest"), (X,), (X, 5), (X, Y, 1, 0.5))
 
 
+@pytest.mark.nvidia
 def test_options(driver):
     options = [{"num_warps": 8}, {"num_warps": 2, "num_stages": 1}, {"launch_pdl": True}, {"debug": True}]
     options += [{"launch_cooperative_grid": True}, {"num_ctas": 2}, {"maxnreg": 64}, {"extern_libs": {}}]
@@ -81,7 +83,7 @@ def test_a_launch_returns_tritons_compiled_kernel(fast):
         (2, 3, 4, 5),
         (np.int64(3),),
         (True,),
-        (2**31 - 1,),
+        *on_nvidia((2**31 - 1,)),
         range(1, 3),
         lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]), len(meta)),
     ],
@@ -100,7 +102,7 @@ def test_one_kernel_with_one_grid_after_another(driver):
     same_as_triton(driver, scenario, fast=8)
 
 
-@pytest.mark.parametrize("grid", [(0,), (4, 0), (-1,)])
+@pytest.mark.parametrize("grid", [(0,), (4, 0), *on_nvidia((-1,))])
 def test_an_empty_grid_launches_nothing(driver, grid):
     assert same_launches(driver, make, (X, Y, OUT, 5), grid=grid) == []
 
@@ -110,13 +112,16 @@ def test_a_grid_whose_product_overflows_32_bits_is_launched(fast):
     assert fast.take()[0].grid == (65536, 256, 256)
 
 
+@pytest.mark.nvidia
 def test_a_grid_that_overflows_with_its_cluster_is_refused(fast):
     with pytest.raises(RuntimeError, match="add: grid"):
         make()[(2**30 + 1,)](X, Y, OUT, 5, num_ctas=4)
     assert fast.take() == []
 
 
-@pytest.mark.parametrize("grid", [(), 4, None, (1.5,), ("a",), (2**31,), (1, 65536), (-1, -1), lambda meta: 4])
+@pytest.mark.parametrize(
+    "grid", [(), 4, None, (1.5,), ("a",), (2**31,), *on_nvidia((1, 65536), (-1, -1)), lambda meta: 4]
+)
 def test_a_wrong_grid(driver, grid):
     same_error(driver, make, good, lambda kernel: kernel[grid](X, Y, OUT, 5), "add", "grid")
 

@@ -2,8 +2,6 @@
 
 import ctypes
 import gc
-import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +16,7 @@ from fastlaunch.triton_backend import protocol, versions
 
 import features
 from kernels import OUT, X, Y, add, copy_tile, descriptor, made_from
-from oracle import same_as_triton, total
+from oracle import same_as_header, same_as_triton, total
 
 
 def compile_add(**options):
@@ -105,6 +103,7 @@ def test_profile_scratch(driver, monkeypatch):
     assert same_as_triton(driver, scenario)[0] == [(192, 16, 0)]
 
 
+@pytest.mark.nvidia
 def test_large_shared_memory(driver):
     def scenario():
         compiled = compile_add()
@@ -115,6 +114,7 @@ def test_large_shared_memory(driver):
     same_as_triton(driver, scenario)
 
 
+@pytest.mark.nvidia
 def test_oversized_shared_memory_and_every_other_attribute_at_once(fast):
     compiled = compile_add(num_ctas=2, launch_pdl=True, launch_cooperative_grid=True)
     compiled._init_handles()
@@ -123,6 +123,7 @@ def test_oversized_shared_memory_and_every_other_attribute_at_once(fast):
     assert fast.take()[0].attributes == ((18, (3,)), (6, (1,)), (2, (1,)), (4, (2, 1, 1)), (5, (1,)))
 
 
+@pytest.mark.nvidia
 def test_utils_offer_all_that_tritons_do(driver):
     stock = triton.runtime.driver.active.utils
     fastlaunch.install()
@@ -145,6 +146,7 @@ def test_utils_offer_all_that_tritons_do(driver):
         ours.set_printf_fifo_size(-1)
 
 
+@pytest.mark.nvidia
 def test_the_occupancy_query_uses_the_real_block_and_lowers_no_limit(fast):
     compiled = compile_add(num_warps=8)
     compiled._init_handles()
@@ -153,6 +155,7 @@ def test_the_occupancy_query_uses_the_real_block_and_lowers_no_limit(fast):
     assert fast.functions[compiled.function].attributes == before
 
 
+@pytest.mark.nvidia
 def test_our_encoders_give_the_bytes_of_tritons(driver):
     stock = triton.runtime.driver.active.utils
     tiled = (0x1000, 1, 2, 6, [16, 16], [64, 32], [32, 1], 1)
@@ -189,6 +192,7 @@ def test_tritons_own_launcher_class_runs_on_our_utils_without_a_compiler(python,
 @pytest.mark.skipif(
     not versions.has_hidden_arguments(SimpleNamespace(instrumentation_mode="gsan")), reason="needs Triton 3.8"
 )
+@pytest.mark.nvidia
 def test_the_race_detector_keeps_tritons_launcher(fast):
     compiled = compile_add()
     compiled.metadata = compiled.metadata._replace(instrumentation_mode="gsan")
@@ -204,14 +208,6 @@ def test_a_launcher_captured_before_install_still_takes_descriptors(driver):
     assert before == after
 
 
-def test_structs_and_constants_match_cuda_h(tmp_path):
-    checks = [
-        f'_Static_assert({expression} == {value}, "{expression}");'
-        for expression, value in _launch.cuda_layout().items()
-    ]
-    (tmp_path / "check.c").write_text("\n".join(["#include <stddef.h>", '#include "cuda.h"', *checks]))
-    include = Path(nvidia.__file__).with_name("include")
-    result = subprocess.run(
-        ["cc", "-fsyntax-only", f"-I{include}", tmp_path / "check.c"], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
+@pytest.mark.nvidia
+def test_structs_and_constants_match_cuda_h():
+    same_as_header(nvidia, "cuda.h", _launch.cuda_layout())

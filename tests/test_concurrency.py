@@ -11,6 +11,7 @@ import triton
 
 import fastlaunch
 
+from features import UNLOAD, on_nvidia
 from kernels import OUT, X, Y, add, tuned
 from oracle import total
 
@@ -22,7 +23,7 @@ def in_thread(function):
         return pool.submit(function).result(timeout=60)
 
 
-@pytest.mark.parametrize("interface", ["plain", "tuned", "prepared"])
+@pytest.mark.parametrize("interface", ["plain", "tuned", *on_nvidia("prepared")])
 def test_sixteen_threads_each_launch_their_own_arguments(fast, interface):
     kernel = tuned(key=()) if interface == "tuned" else triton.jit(add)
     kernel = fastlaunch.prepare(kernel, X, Y, OUT, 3) if interface == "prepared" else kernel
@@ -78,7 +79,7 @@ assert fastlaunch.stats(kernel).fast == 2
     python(START + source)
 
 
-@pytest.mark.parametrize("what", ["clear", "uninstall", "close"])
+@pytest.mark.parametrize("what", ["clear", "uninstall", *on_nvidia("close")])
 def test_a_launch_in_progress_survives(fast, what):
     kernel = triton.jit(add)
     launcher = fastlaunch.prepare(kernel, X, Y, OUT, 5) if what == "close" else kernel
@@ -92,10 +93,10 @@ def test_a_launch_in_progress_survives(fast, what):
 
     def meanwhile(launch):
         in_thread(action[what])
-        unloads.append(fast.calls["cuModuleUnload"])
+        unloads.append(fast.calls[UNLOAD])
 
     gc.collect()
-    fast.on_launch, before = meanwhile, fast.calls["cuModuleUnload"]
+    fast.on_launch, before = meanwhile, fast.calls[UNLOAD]
     launcher[(1,)](X, Y, OUT, 5)
     first, second = fast.take()
     assert first == second and unloads == [before]

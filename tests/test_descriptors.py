@@ -20,8 +20,8 @@ def make():
     return triton.jit(copy_tile)
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (9, 0), (10, 0)])
-def test_shapes_types_and_padding(driver, capability):
+@pytest.mark.parametrize("capability", [(8, 0), *features.on_nvidia((9, 0), (10, 0))])
+def test_shapes_types_and_padding(driver, each_target, capability):
     driver.capability = capability
     variants = [{}, {"shape": (4096, 512)}, {"block": (32, 64)}, {"padding": "nan"}, {"dtype": FLOAT32}]
     variants += [{"dtype": FLOAT32, "round_f32_to_tf32": True}] * versions.HAS_TF32_DESCRIPTORS
@@ -53,6 +53,8 @@ def test_descriptors_in_tuples(fast):
     arguments = (descriptor(), (descriptor(0x2000), 5))
     if features.HAS_DESCRIPTORS_IN_TUPLES:
         same_launches(fast, make_nested, (arguments,))
+    elif features.ON_HIP:
+        pytest.skip("Triton's launcher, which is made first, refuses the signature")
     else:  # stock Triton cannot launch it, but the parameters are those of the flat kernel
         make_nested()[(1,)](arguments)
         made_from("a, b, n", "b.store([0, 0], a.load([0, 0]))")[(1,)](arguments[0], *arguments[1])
@@ -65,6 +67,7 @@ def test_descriptors_in_tuples(fast):
     ("rows", "version", "cleared"),
     [(1023, 13000, True), (1025, 13000, False), (16, 13020, False), (3 << 23, 13000, False), (1 << 25, 13000, False)],
 )
+@pytest.mark.nvidia
 def test_the_small_tensor_workaround(fast, rows, version, cleared):
     fast.version = version
     triton.jit(anything)[(1,)](descriptor(shape=(rows, 64)))
@@ -76,6 +79,7 @@ def gluon_descriptor(swizzle=32, block=(16, 16), dtype=FLOAT16, bits=16, kind=ho
     return kind(Buffer(dtype, 0x1000), [64, 128], [128, 1], list(block), shared)
 
 
+@pytest.mark.nvidia
 def test_gluon_descriptors_and_layouts(driver):
     descriptors = [gluon_descriptor(), gluon_descriptor(64, (16, 64)), gluon_descriptor(128, (16, 64))]
     same_launches(driver, lambda: gluon.jit(anything), *[(each,) for each in descriptors])
@@ -86,10 +90,12 @@ def test_gluon_layout_constexprs(driver):
         gl.store(out + gl.arange(0, 512, layout=LAYOUT), 1.0)
 
     out = Buffer(FLOAT32)
-    calls = [(out, gl.BlockedLayout([size], [32], [4], [0])) for size in (1, 4, 1)]
+    warp = triton.runtime.driver.active.get_current_target().warp_size
+    calls = [(out, gl.BlockedLayout([size], [warp], [4], [0])) for size in (1, 4, 1)]
     assert len({launch.binary for launch in same_launches(driver, lambda: gluon.jit(fill), *calls)}) == 2
 
 
+@pytest.mark.nvidia
 def test_padded_fp4(driver):
     driver.capability = (10, 0)
     packed = gluon_descriptor(128, (16, 64), triton.language.uint8, 8, fp4_padded=True)
@@ -97,6 +103,7 @@ def test_padded_fp4(driver):
 
 
 @pytest.mark.skipif(not features.HAS_IM2COL, reason="needs Triton 3.8")
+@pytest.mark.nvidia
 def test_im2col(driver):
     def image(shape, strides, lower, upper, steps=None):
         layout = gl.NVMMASharedLayout(64, 16, rank=2)
@@ -120,6 +127,7 @@ def test_im2col(driver):
         ("shape", [6.5, 64], "float"),
     ],
 )
+@pytest.mark.nvidia
 def test_a_descriptor_that_was_edited_wrongly(driver, field, value, word):
     def bad(kernel):
         tile = descriptor()
@@ -129,6 +137,7 @@ def test_a_descriptor_that_was_edited_wrongly(driver, field, value, word):
     same_error(driver, make, lambda kernel: kernel[(1,)](descriptor(), descriptor()), bad, "copy_tile", "'out'", word)
 
 
+@pytest.mark.nvidia
 def test_faults_that_triton_lets_through_are_refused(fast):
     kernel, huge, deep = triton.jit(anything), descriptor(shape=(2**31, 64)), descriptor()
     deep.shape, deep.strides, deep.block_shape = [16] * 6, [16] * 5 + [1], [1] * 5 + [16]

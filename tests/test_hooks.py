@@ -4,6 +4,7 @@ import pytest
 import triton
 from triton import knobs
 
+from features import ON_HIP
 from kernels import OUT, X, Y, add, copy_with_device_descriptor
 from oracle import error_of, same_as_triton
 
@@ -35,7 +36,7 @@ def test_every_callback_in_tritons_order(driver, grid):
                 kernel[lambda meta: log.append("grid") or grid](X, OUT, rows=32, num_warps=4)
         return log
 
-    assert len(same_as_triton(driver, scenario, fast=1)[0]) == (12 if grid[0] else 10)
+    assert len(same_as_triton(driver, scenario, fast=1)[0]) == (12 if grid[0] else 10) - 2 * ON_HIP  # no scratch
 
 
 @pytest.mark.parametrize("which", ["launch_enter_hook", "launch_exit_hook", "pre_run_hooks"])
@@ -67,6 +68,7 @@ def test_without_an_enter_hook_the_exit_hook_gets_no_metadata(driver):
     assert same_as_triton(driver, scenario)[0] == [None, None]
 
 
+@pytest.mark.nvidia
 def test_a_failed_launch_skips_the_exit_hook(driver):
     def scenario():
         kernel, seen = triton.jit(add), []
@@ -131,6 +133,7 @@ def test_a_callback_that_raises_stops_the_launch(driver):
     assert len(same_as_triton(driver, scenario)[1]) == 2
 
 
+@pytest.mark.nvidia
 def test_the_allocator_is_asked_for_each_launch(driver):
     def scenario():
         kernel, asked = triton.jit(copy_with_device_descriptor), []

@@ -103,26 +103,26 @@ def test_the_interpreter_is_left_alone(python, torch, when):
     """)
 
 
-def test_amd_is_left_alone(python):
-    """AMD's backend is played by a driver that launches through the recording one."""
+def test_another_backend_is_left_alone(python):
+    """It is played by a driver that launches through the recording one."""
     source = """
 import dataclasses
 from triton.backends import backends
 from triton.backends.nvidia.driver import CudaDriver
 
-class HIPDriver(CudaDriver):
+class OtherDriver(CudaDriver):
     is_active = staticmethod(lambda: True)
 
 CudaDriver.is_active = staticmethod(lambda: False)
-backends["amd"] = dataclasses.replace(backends["amd"], driver=HIPDriver)
+backends["amd"] = dataclasses.replace(backends["amd"], driver=OtherDriver)
 fastlaunch.install()
 kernel = tuned()
 for _ in range(2):
     compiled = kernel[(1,)](X, Y, OUT, 5)
 compiled[(1, 1, 1)](X, Y, OUT, 5, 64)
-assert fastlaunch.status().reason == "another driver is active (HIPDriver)"
+assert fastlaunch.status().reason == "another driver is active (OtherDriver)"
 counts = fastlaunch.stats(kernel)
-assert counts.left == {"another driver is active (HIPDriver)": 4} and counts.launches == 4 and len(driver.take()) == 5
+assert counts.left == {"another driver is active (OtherDriver)": 4} and counts.launches == 4 and len(driver.take()) == 5
 """
     python(START + source)
 

@@ -17,7 +17,8 @@ import fastlaunch
 from fastlaunch.testing import Buffer
 from fastlaunch.triton_backend import versions
 
-from kernels import X, made_from
+from features import ON_HIP
+from kernels import Ranged, X, made_from
 from oracle import total
 
 EDGES = [
@@ -26,6 +27,8 @@ EDGES = [
 arrays = st.builds(
     Buffer, st.sampled_from([tl.float32, tl.float16, tl.int8]), st.sampled_from([0, 16, 4096, 4100, 4097])
 )
+if ON_HIP:
+    arrays |= st.builds(Ranged, st.sampled_from([0, 2**31 - 1, 2**31]), st.sampled_from([4096, 4100]))
 floats = st.sampled_from([0.0, -0.0, 0.1, 1.0, -2.5, 1e-40, 6e4, float("inf")])
 leaves = st.one_of(st.sampled_from(EDGES), arrays, floats, st.booleans(), st.none())
 # Triton mixes up constexprs that are equal, which is tested apart, so no two of these are.
@@ -42,7 +45,12 @@ KINDS = {
     ": tl.const": arrays,
 }
 CHANGES = ["clear", "forget", "hook", "pre-run", "debug", "global", "device", "stream", "toggle"]
-OPTIONS = [{}, {}, {"num_warps": 2}, {"num_stages": 2}, {"launch_pdl": True}, {"num_ctas": 2}]
+CHANGES += ["buffer ops"] * ON_HIP
+OPTIONS = [{}, {}, {"num_warps": 2}, {"num_stages": 2}]
+OPTIONS += (
+    [{"launch_cooperative_grid": True}, {"waves_per_eu": 2}] if ON_HIP else [{"launch_pdl": True}, {"num_ctas": 2}]
+)
+ATTRIBUTES = ("launch_cooperative_grid",) if ON_HIP else ("num_ctas", "launch_pdl")
 
 
 @st.composite
@@ -88,7 +96,7 @@ class World:
     def compile(self, src, target, options, **_):
         compiled = copy.copy(self.template)
         compiled.src, compiled.options = src, {name: options[name] for name in ("num_warps", "num_stages", "debug")}
-        compiled.metadata = compiled.metadata._replace(num_ctas=options["num_ctas"], launch_pdl=options["launch_pdl"])
+        compiled.metadata = compiled.metadata._replace(**{name: options[name] for name in ATTRIBUTES})
         compiled.packed_metadata = options["num_warps"], options["num_ctas"], 0
         load = compiled._init_handles
 
@@ -110,6 +118,8 @@ class World:
             self.kernel.device_caches[self.driver.device][0].clear()
         elif what == "debug":
             knobs.runtime.debug = not knobs.runtime.debug
+        elif what == "buffer ops":
+            knobs.amd.use_buffer_ops = not knobs.amd.use_buffer_ops
         elif what == "global":
             self.scope["G"] = tl.constexpr(3 - self.scope["G"].value)
         elif what == "device":
@@ -122,7 +132,7 @@ class World:
     def run(self, steps, repeats):
         (fastlaunch.install if self.installed else fastlaunch.uninstall)()
         self.driver.reset()
-        with knobs.runtime.scope(), mock.patch("triton.compiler.compile", self.compile):
+        with knobs.runtime.scope(), knobs.amd.scope(), mock.patch("triton.compiler.compile", self.compile):
             knobs.runtime.launch_enter_hook = knobs.HookChain()
             for step in steps * repeats:
                 if isinstance(step, str):
@@ -137,7 +147,7 @@ class World:
         return self.log, self.driver.take()
 
 
-def test_generated_programs_launch_as_in_triton(driver, long, capsys):
+def test_generated_programs_launch_as_in_triton(driver, each_target, long, capsys):
     template = made_from("").warmup(grid=(1,))
     counts = collections.Counter()
 
@@ -167,6 +177,7 @@ def spelled(draw, names, values):
     return [values[name] for name in leading], {name: values[name] for name in keywords}
 
 
+@pytest.mark.nvidia
 def test_generated_prepared_kernels_launch_as_in_triton(driver, long):
     @seed(2027)
     @settings(max_examples=1000 if long else 40, deadline=None, database=None, suppress_health_check=list(HealthCheck))

@@ -51,7 +51,7 @@ def test_a_kernel_that_triton_forgets_is_compiled_again(driver, forget):
         gc.collect()
         unloaded = loaded - len(driver.modules)
         launch(kernel, 2)
-        return unloaded, driver.calls["cuModuleLoadData"]
+        return unloaded, driver.calls[features.LOAD]
 
     assert same_as_triton(driver, scenario, fast=2)[0] == (features.UNLOADS_MODULES, 2)
 
@@ -105,6 +105,7 @@ def test_a_replaced_getter_is_asked(driver, monkeypatch, getter, value):
     same_as_triton(driver, scenario)
 
 
+@pytest.mark.nvidia
 def test_another_active_driver_gets_the_launch(driver):
     stock = triton.runtime.driver.active
     fastlaunch.install()
@@ -326,6 +327,7 @@ def test_asynchronous_compilation(driver):
     same_as_triton(driver, scenario, fast=4)
 
 
+@pytest.mark.nvidia
 def test_the_device_is_tritons_where_the_context_is_anothers(driver):
     """As after `torch.empty(1, device="cuda:1")` in a new process."""
 

@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import fastlaunch
 
+from features import POINTER_QUERY
 from kernels import OUT, X, Y, add, anything, made_from, tuned
 from oracle import same_as_triton, same_error, same_launches, total
 
@@ -270,7 +271,7 @@ def test_subclasses_that_change_nothing_are_read_without_the_driver(fast, torch)
         fast.reset()
         kernel[lambda meta: (1,)](x.as_subclass(subclass), weight(x[4:]), triton.reinterpret(x, tl.float32), 5)
     assert [fast.launches[-1].integer(at) - x.data_ptr() for at in range(3)] == [0, 16, 0]
-    assert fast.calls["cuPointerGetAttribute"] == 0 and total("fast") == 2
+    assert fast.calls[POINTER_QUERY] == 0 and total("fast") == 2
 
 
 @pytest.mark.parametrize("when", ["defined", "assigned later", "assigned to a base"])

@@ -15,6 +15,7 @@ from triton.runtime import Autotuner
 import fastlaunch
 from fastlaunch.testing import Buffer
 
+from features import on_nvidia
 from kernels import OUT, X, Y, add, copy_tile, descriptor, made_from, tuned
 from oracle import error_of, same_as_triton, same_error, same_launches, total
 
@@ -36,7 +37,7 @@ def test_keys_and_dtypes_choose_the_config(driver):
     assert same_as_triton(driver, scenario)[0][0][-3:] == [(64, None), (256, None), (64, None)]
 
 
-@pytest.mark.parametrize("options", [{"num_warps": 8}, {"num_ctas": 2}, {"maxnreg": 64}])
+@pytest.mark.parametrize("options", [{"num_warps": 8}, *on_nvidia({"num_ctas": 2}, {"maxnreg": 64})])
 def test_a_single_config_keeps_its_options(driver, options):
     launches = same_launches(driver, lambda: tuned(configs=[Config({"BLOCK": 64}, **options)]), *[(X, Y, OUT, 5)] * 2)
     assert len(set(launches)) == 1
@@ -284,6 +285,7 @@ def test_a_failed_launch_leaves_no_tensor_in_the_tuner(fast, warm):
     assert gone() is None and kernel.nargs is None
 
 
+@pytest.mark.nvidia
 def test_the_default_benchmarker_needs_no_torch(fast):
     kernel = triton.autotune([Config({"BLOCK": 64}), Config({"BLOCK": 256})], ["n"])(triton.jit(add))
     kernel[grid](X, Y, OUT, 1000)

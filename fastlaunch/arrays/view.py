@@ -1,14 +1,17 @@
 """The tensor-like side of a Pointer: what descriptors, heuristics and the autotuner's hooks ask of an argument."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import triton.language as tl
 
 from fastlaunch import _launch
 from fastlaunch._launch import Pointer
 from fastlaunch.arrays import protocols
-from fastlaunch.gpu import device, memory
+from fastlaunch.gpu import presence
+
+if TYPE_CHECKING:
+    from fastlaunch.gpu.memory import Allocation
 
 
 class ElementType(tl.dtype):
@@ -80,6 +83,7 @@ class View:
     # The next three serve `reset_to_zero` and `restore_value`. Waiting for the device orders them with any stream.
 
     def zero_(self) -> Pointer:
+        device, memory = _cuda()
         self._check_writable()
         start, size = self._span()
         memory.wait_for_device("clearing an array through its pointer")
@@ -90,13 +94,15 @@ class View:
         device.synchronize()
         return self._pointer
 
-    def clone(self) -> memory.Allocation:
+    def clone(self) -> "Allocation":
+        _, memory = _cuda()
         start, size = self._span()
         saved = memory.Allocation(size)
         _copy(saved.data_ptr(), start, size)
         return saved
 
-    def copy_(self, saved: memory.Allocation) -> Pointer:
+    def copy_(self, saved: "Allocation") -> Pointer:
+        _, memory = _cuda()
         if not isinstance(saved, memory.Allocation) or saved.size != self._span()[1]:
             raise TypeError("a pointer can copy only from its own clone()")
         self._check_writable()
@@ -104,7 +110,15 @@ class View:
         return self._pointer
 
 
+def _cuda() -> tuple[Any, Any]:
+    presence.require_nvidia("clearing or copying an array through its pointer")
+    from fastlaunch.gpu import device, memory  # imports cuda-python
+
+    return device, memory
+
+
 def _copy(destination: int, source: int, size: int) -> None:
+    device, memory = _cuda()
     memory.wait_for_device("copying an array through its pointer")
     memory.copy(destination, source, size, _launch.get_stream())
     device.synchronize()

@@ -24,6 +24,7 @@ class Case:
     """The runtime arguments."""
     threads: int = 1
     context: str = "contextlib.nullcontext()"
+    needs_nvidia: bool = False
     needs_hopper: bool = False
     needs_torch: bool = False
     is_fast: bool = True
@@ -151,7 +152,7 @@ out, x = array(), array()
 def kernel(out, x, n, LAYOUT: gl.constexpr):
     at = gl.arange(0, 128, layout=LAYOUT)
     gl.store(out + at, gl.load(x + at) + n)
-layout = gl.BlockedLayout([1], [32], [4], [0])
+layout = gl.BlockedLayout([1], [triton.runtime.driver.active.get_current_target().warp_size], [4], [0])
 """
 _HOOK = """
 @contextlib.contextmanager
@@ -197,7 +198,9 @@ SHAPES = [
         target=1.9,
     ),
     Case("scratch", "a device-side descriptor", _DEVICE_DESCRIPTOR, "kernel[(1,)](out, x, 64)", needs_hopper=True),
-    _variant(_SMALL, "pdl", "launch_pdl", call=_SMALL.call[:-1] + ", launch_pdl=True)", needs_hopper=True),
+    _variant(
+        _SMALL, "pdl", "launch_pdl", call=_SMALL.call[:-1] + ", launch_pdl=True)", needs_hopper=True, needs_nvidia=True
+    ),
     Case("gluon", "Gluon with a layout argument", _GLUON, "kernel[(1,)](out, x, 7, LAYOUT=layout)"),
     _variant(
         _SMALL,
@@ -214,6 +217,7 @@ SHAPES = [
         "out, x = array(), array()\n" + _kernel(["out", "x", "debug: tl.constexpr"], "tl.store(out, tl.load(x) + 1)"),
         "kernel[(1,)](out, x)",
         is_fast=False,
+        needs_nvidia=True,  # the floor is taken from fastlaunch's launcher, which only its own driver makes here
     ),
     _variant(
         _SMALL,
@@ -222,6 +226,7 @@ SHAPES = [
         _FOREIGN,
         context="on_stock_driver()",
         is_fast=False,
+        needs_nvidia=True,
         needs_torch=True,
     ),
 ]
@@ -353,7 +358,10 @@ SPELLINGS = [
     _spelled(
         "annotated", "annotated scalars", "a: tl.int64, b: tl.float32, c: tl.uint32, d: tl.int1", "7, 0.5, 3, True"
     ),
-    _spelled("options", "four options", "n", "7, num_warps=4, num_stages=3, maxnreg=None, enable_fp_fusion=False"),
+    dataclasses.replace(
+        _spelled("options", "four options", "n", "7, num_warps=4, num_stages=3, maxnreg=None, enable_fp_fusion=False"),
+        needs_nvidia=True,
+    ),
     Case(
         "tuned-by-dtype",
         "autotuned with a torch dtype in the key",

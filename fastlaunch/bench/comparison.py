@@ -94,6 +94,8 @@ def _in_threads(burst: Callable[[int], object], threads: int) -> Callable[[int],
 
 
 def why_skipped(case: Case, env: BenchEnv) -> str | None:
+    if case.needs_nvidia and not env.is_nvidia:
+        return "needs an NVIDIA GPU"
     if case.needs_hopper and not env.is_hopper:
         return "needs a Hopper or later GPU"
     return "needs torch" if case.needs_torch and env.torch is None else None
@@ -111,9 +113,11 @@ class CaseComparison(Comparison):
         try:
             self.contenders["triton"] = self._enter(installed=False)[1]
         except Exception as error:  # Triton needs a C compiler, and before 3.8 torch
+            if not env.is_nvidia:  # where fastlaunch needs all that Triton does, and the comparison is the point
+                raise
             self.notes.append(f"stock Triton does not run here: {type(error).__name__}: {error}")
         self.contenders["fastlaunch"] = ours
-        if case.example is not None:
+        if case.example is not None and env.is_nvidia:
             self._add_prepared()
         self.check()
 

@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     bench.add_argument("--json", action="store_true", help="write JSON to standard output instead of a table")
     bench.add_argument("--plot", metavar="FILE", help="also draw a chart (.png, .svg or .pdf)")
     bench.add_argument("--all", action="store_true", help="time every case, which takes a few minutes")
+    bench.add_argument("--hip", action="store_true", help="time the AMD path on the recording HIP runtime")
     bench.add_argument("--bursts", type=_positive, default=50, metavar="N", help="bursts per contender (default 50)")
 
     usage = "fastlaunch run [--report] (script.py | -m module) [args ...]"

@@ -12,7 +12,8 @@ import fastlaunch
 from fastlaunch import testing
 from fastlaunch.bench import cases, report
 from fastlaunch.bench.comparison import CaseComparison, why_skipped
-from fastlaunch.bench.env import BenchEnv
+from fastlaunch.bench.env import BenchEnv, HipBenchEnv
+from fastlaunch.gpu import presence
 
 
 def _check_plot(path: Path, fail: Callable[[str], NoReturn]) -> None:
@@ -24,10 +25,18 @@ def _check_plot(path: Path, fail: Callable[[str], NoReturn]) -> None:
         fail(f"--plot: there is no folder {path.parent}")
 
 
+def _env(on_recording_hip: bool) -> BenchEnv:
+    if on_recording_hip:
+        return HipBenchEnv(recording=True)
+    if presence.is_amd():
+        return HipBenchEnv(recording=not importlib.import_module("torch").cuda.is_available())
+    return BenchEnv(recording=not testing.has_gpu())
+
+
 def main(options: argparse.Namespace, fail: Callable[[str], NoReturn]) -> int:
     if options.plot:
         _check_plot(Path(options.plot), fail)
-    env = BenchEnv(recording=not testing.has_gpu())
+    env = _env(options.hip)
     fastlaunch.install()
     if not fastlaunch.status():
         fail(f"fastlaunch is {fastlaunch.status()}")

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import fastlaunch
 from fastlaunch import errors
+from fastlaunch.gpu import presence
 
 
 def _show(label: str, value: object) -> None:
@@ -30,14 +31,28 @@ def _show_triton() -> None:
         print(" " * 15 + f"run `pip uninstall {' '.join(owners)}`, then install the one that you want")
 
 
+def _show_amd_device() -> None:
+    import triton
+
+    driver = triton.runtime.driver.active
+    properties = driver.utils.get_device_properties(index := driver.get_current_device())
+    _show("driver", "HIP, through Triton")
+    _show_device(index, properties.pop("arch"), properties)
+
+
+def _show_device(index: int, name: str, properties: dict[str, int]) -> None:
+    _show(f"device {index}", name)
+    print(" " * 15 + ", ".join(f"{key} {value}" for key, value in properties.items()))
+
+
 def _show_devices() -> None:
     from fastlaunch.gpu import api, device
 
     api.start()
     _show("driver", f"CUDA {api.version() // 1000}.{api.version() % 1000 // 10}")
     for index in range(device.count()):
-        _show(f"device {index}", "{}, sm_{}{}".format(device.name(index), *device.capability(index)))
-        print(" " * 15 + ", ".join(f"{key} {value}" for key, value in device.properties(index).items()))
+        name = "{}, sm_{}{}".format(device.name(index), *device.capability(index))
+        _show_device(index, name, device.properties(index))
 
 
 def main(options: argparse.Namespace, fail: Callable[[str], NoReturn]) -> int:
@@ -51,8 +66,9 @@ def main(options: argparse.Namespace, fail: Callable[[str], NoReturn]) -> int:
     except Exception as error:
         _show("status", f"Triton cannot be imported: {errors.summary(error)}")
         return 1
+    is_amd = presence.is_amd()
     try:
-        _show_devices()
+        (_show_amd_device if is_amd else _show_devices)()
     except Exception as error:
         _show("driver", errors.summary(error))
     _show("status", fastlaunch.status())
@@ -60,9 +76,10 @@ def main(options: argparse.Namespace, fail: Callable[[str], NoReturn]) -> int:
         _show("test launch", "not tried")
         return 1
     try:
-        importlib.import_module("fastlaunch.cli.trial").launch()
+        trial = importlib.import_module("fastlaunch.cli.trial")
+        (trial.compare_with_triton if is_amd else trial.launch)()
     except Exception as error:
         _show("test launch", f"failed: {errors.summary(error)}")
         return 1
-    _show("test launch", "right result, on the fast path")
+    _show("test launch", "right result, on the fast path" + ", and the same as stock Triton's" * is_amd)
     return 0

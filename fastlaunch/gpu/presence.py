@@ -9,6 +9,8 @@ import os
 import subprocess
 import sys
 
+from fastlaunch import _launch, torch_private
+
 _LIBRARY = "libcuda.so.1"
 _PROBE = f"import ctypes, sys; sys.exit(ctypes.CDLL({_LIBRARY!r}).cuInit(0))"
 
@@ -19,6 +21,23 @@ def why_no_driver() -> str | None:
     except OSError:
         return f"there is no NVIDIA driver ({_LIBRARY})"
     return None
+
+
+def is_amd() -> bool:
+    """Whether this process launches on an AMD GPU, or is going to. Starts nothing, and imports nothing."""
+    if vendor := _launch.connected_vendor():
+        return vendor == _launch.Vendor.AMD
+    active = getattr(getattr(sys.modules.get("triton.runtime.jit"), "driver", None), "_active", None)
+    if active is not None:
+        return isinstance(active, getattr(sys.modules.get("triton.backends.amd.driver"), "HIPDriver", ()))
+    # Until a ROCm build of torch is imported, the program may mean to use an NVIDIA GPU without it.
+    return torch_private.is_built_for_amd() and (torch_private.imported() is not None or why_no_driver() is not None)
+
+
+def require_nvidia(what: str) -> None:
+    """Call this before importing anything that imports cuda-python."""
+    if is_amd():
+        raise RuntimeError(f"{what} needs an NVIDIA GPU: on AMD, fastlaunch speeds up kernel[grid](...) with install()")
 
 
 @functools.cache

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastlaunch._launch import DescriptorLayout
-from fastlaunch.gpu import api
 
 # The device numbers three float types differently from the driver.
 _DRIVER_ELEMENT_TYPE = {8: 10, 9: 8, 10: 9}
@@ -13,6 +12,8 @@ _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT = 13010
 
 
 def needs_small_tensor_fix() -> bool:
+    from fastlaunch.gpu import api  # imports cuda-python, which the rest of this module does without
+
     return api.version() <= _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT
 
 

@@ -12,7 +12,7 @@ from triton.runtime.jit import native_specialize_impl
 
 from fastlaunch._launch import ConstantParam, DescriptorParam, ParamLayout, Passing
 from fastlaunch.prepared import image, signatures, writes
-from fastlaunch.triton_backend import launcher, versions
+from fastlaunch.triton_backend import launching, versions
 
 _TRITON_SCRATCH_POINTERS = [8, 8]
 
@@ -89,7 +89,7 @@ def _specialized(compiled: Any, declared: Any, path: tuple[int, ...], descriptor
         return ConstantParam(source.constants[path])
     if declared.startswith("tensordesc"):
         check = functools.partial(_check_descriptor, make_backend(compiled.metadata.target), declared)
-        return DescriptorParam(launcher._resolve_descriptors(declared, descriptors), check)
+        return DescriptorParam(launching.resolve_descriptors(declared, descriptors), check)
     multiple = dict(source.attrs.get(path, ())).get("tt.divisibility", 1)
     is_annotated = bool(source.fn.params[path[0]].annotation_type)  # then None is passed as a null pointer
     can_divide = signatures.can_be_divisible(declared)

@@ -12,7 +12,7 @@ from typing import Any
 from fastlaunch import _launch
 from fastlaunch.testing.images import Image
 
-FIRST_CONTEXT = 0xC000  # as in libcuda.c: a device's context is this plus its index
+FIRST_CONTEXT = 0xC000  # as in recording.h: a device's context is this plus its index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,7 @@ class RecordingDriver:
         self.waits: list[tuple[int, int]] = []
         """(waiting stream, awaited stream), in order."""
         self.on_launch: Callable[[Launch], object] | None = None
-        """Called inside each `cuLaunchKernelEx`. It may block, as a full queue does."""
+        """Called inside each launch. It may block, as a full queue does."""
         self.capability = (9, 0)
         self.version = self.first_version
         self.failures: dict[str, tuple[int, int]] = {}
@@ -136,6 +136,13 @@ class RecordingDriver:
     def _mark(self, addresses: range, seen_at: int | None) -> None:
         _launch.take_cpu_tensors_for_device_memory(False)  # from now on, the driver is asked about each
         self.host_memory[addresses] = seen_at
+
+    def device_address(self, address: int) -> int | None:
+        """Where the device sees an address. None if it does not."""
+        for span, seen_at in self.host_memory.items():
+            if address in span:
+                return None if seen_at is None else seen_at + address - span.start
+        return address
 
     def fail(self, function: str, status: int = 999, after: int = 0) -> None:
         """Make one call of a driver function return `status`, once `after` calls have succeeded."""

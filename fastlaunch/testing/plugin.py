@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import pytest
 
-from fastlaunch.testing import RecordingDriver, start
+from fastlaunch.testing import RecordingDriver, running, start
 
 
 @pytest.fixture
 def recording_driver() -> Iterator[RecordingDriver]:
-    """The recording driver, with nothing recorded yet."""
-    driver = start()
+    """The recording driver, with nothing recorded yet. It is the HIP runtime if that has been started."""
+    driver = running() or start()
     driver.reset()
     yield driver
     driver.reset()

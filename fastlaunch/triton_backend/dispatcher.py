@@ -7,7 +7,7 @@ from typing import Any
 
 from triton import knobs
 
-from fastlaunch import counting, errors
+from fastlaunch import _launch, counting, errors
 from fastlaunch._launch import Dispatcher, KernelPlan, Mode
 from fastlaunch.triton_backend import driver, keys, limits, recompiles, versions
 
@@ -123,7 +123,8 @@ class KernelDispatcher(Dispatcher):
                 parsed, signature, constexprs, attrs = kernel._pack_args(backend, seen, bound, specialization, options)
             except Exception as error:
                 raise errors.blame(error, kernel.__name__) from None
-            limits.check(kernel.__name__, signature)
+            if backend.target.backend != "hip":  # the limits are CUDA's
+                limits.check(kernel.__name__, signature)
             attrs |= keys.disk_cache_salt(list(bound.values()))
             compiled = kernel._do_compile(key, signature, device, constexprs, parsed, attrs, warmup)
             self._history.note(kernel.params, specialization, options, device)
@@ -143,9 +144,13 @@ class KernelDispatcher(Dispatcher):
 
 def load(compiled: Any) -> Any:
     """Load a CompiledKernel with our launcher, if our driver is the active one. Returns its `_run`."""
-    if type(driver.config().active) is not driver.FastDriver:
-        compiled._init_handles()
-        return compiled._run
-    from fastlaunch.triton_backend import launcher  # imports cuda-python
+    if type(driver.config().active) is driver.FastDriver:
+        from fastlaunch.triton_backend import launcher  # imports cuda-python
 
-    return launcher.load(compiled)
+        return launcher.load(compiled)
+    if _launch.why_foreign() is None:  # Triton's HIP driver has been adopted
+        from fastlaunch.triton_backend import hip_launcher
+
+        return hip_launcher.load(compiled)
+    compiled._init_handles()
+    return compiled._run

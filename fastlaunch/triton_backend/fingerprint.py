@@ -7,12 +7,12 @@ import functools
 import os
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import triton
 
 # By file: the definitions, or None for all of it.
-_REPLACED = {
+REPLACED = {
     "__init__.py": "cdiv next_power_of_2",
     "_utils.py": "validate_block_shape",
     "backends/nvidia/compiler.py": "CUDABackend.pack_metadata",
@@ -24,6 +24,15 @@ _REPLACED = {
     "create_function_from_signature ConstexprFunction.__call__ TensorWrapper.data_ptr",
     "tools/tensor_descriptor.py": "TensorDescriptor",
 }
+# What matters only on AMD.
+REPLACED_ON_HIP = {
+    "backends/amd/compiler.py": "HIPBackend.pack_metadata HIPBackend.is_within_2gb "
+    "HIPBackend.get_tensor_specialization",
+    "backends/amd/driver.c": None,
+    "backends/amd/driver.py": "HIPLauncher make_launcher make_tensordesc_arg expand_signature",
+    "backends/driver.py": "decompose_descriptor _expand_descriptor",
+}
+Files = Mapping[str, str | None]
 _PYTHON_PROSE = re.compile(r'(?s:\n *""".*?""")|#(?: .*|$)', re.MULTILINE)
 _C_PROSE = re.compile(r"//.*|(?s:/\*.*?\*/)")
 
@@ -38,6 +47,7 @@ def _definition(source: str, name: str) -> str:
     return source
 
 
+@functools.cache
 def _digest(file: str, names: str | None) -> str:
     try:
         with open(os.path.join(os.path.dirname(triton.__file__), file), encoding="utf-8") as opened:
@@ -51,18 +61,17 @@ def _digest(file: str, names: str | None) -> str:
     return f"{zlib.crc32(''.join(code.split()).encode()):08x}"
 
 
-@functools.cache
-def installed() -> str:
+def installed(files: Files = REPLACED) -> str:
     """A digest for each file."""
-    return " ".join(_digest(file, names) for file, names in _REPLACED.items())
+    return " ".join(_digest(file, names) for file, names in files.items())
 
 
-def differences(known: Sequence[str]) -> list[str]:
+def differences(known: Sequence[str], files: Files = REPLACED) -> list[str]:
     """The files in which the installed Triton differs from the nearest of the known fingerprints."""
-    ours = installed().split()
-    pairs = (zip(_REPLACED, ours, each.split(), strict=True) for each in known)
+    ours = installed(files).split()
+    pairs = (zip(files, ours, each.split(), strict=True) for each in known)
     return min(([file for file, found, wanted in pair if found != wanted] for pair in pairs), key=len)
 
 
 if __name__ == "__main__":
-    print(installed())
+    print(f"TESTED: {installed()}\nTESTED_ON_HIP: {installed(REPLACED_ON_HIP)}")

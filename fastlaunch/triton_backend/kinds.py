@@ -21,6 +21,7 @@ def _can_read_torch() -> bool:
     access = torch_private.tensor_access()
     if access is not None:
         _launch.attach_torch(*access)
+        _launch.attach_storage_size(*torch_private.storage_size_access(access[0]))
     return access is not None
 
 

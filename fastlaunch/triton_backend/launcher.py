@@ -1,19 +1,15 @@
 """The cold half of a `CompiledKernel`'s launcher: its parameter layout, its launch attributes and its scratch."""
 
 import functools
-import threading
-import types
-from collections.abc import Iterator
 from typing import Any
 
 import triton
 from triton.backends.nvidia.driver import CudaLauncher
-from triton.runtime import _allocation
 
-from fastlaunch import counting, cubin
-from fastlaunch._launch import Counters, Launcher, LaunchSpec, ParamLayout, Scratch
-from fastlaunch.gpu import binary, device, tma
-from fastlaunch.triton_backend import versions
+from fastlaunch import cubin
+from fastlaunch._launch import Counters, Launcher, LaunchSpec, ParamLayout
+from fastlaunch.gpu import binary, device
+from fastlaunch.triton_backend import launching, versions
 
 _WARP = 32
 # The attributes that Triton's launcher takes from the metadata, and reads on every launch.
@@ -27,7 +23,6 @@ _SETTINGS = (
     "profile_scratch_align",
 )
 _LAUNCH_INPUTS = ("launch", "gsan_enabled")
-_loading = threading.RLock()  # Triton's `_init_handles` shows a half-loaded kernel to other threads
 
 
 class BareLauncher(Launcher):
@@ -71,26 +66,6 @@ def _fits(packed: list[int], wanted: list[int]) -> bool:
     return len(packed) >= len(wanted) and all(have >= want for have, want in zip(packed, wanted, strict=False))
 
 
-def _resolve_descriptors(declared: Any, metadata: Iterator[Any]) -> Any:
-    if isinstance(declared, tuple):
-        return tuple(_resolve_descriptors(part, metadata) for part in declared)
-    if not declared.startswith("tensordesc"):
-        return declared
-    return tma.template(
-        declared,
-        next(metadata, None),
-        has_tf32=versions.HAS_TF32_DESCRIPTORS,
-        pass_padded_shape=versions.PASSES_PADDED_FP4_SHAPE,
-        fix_small=versions.FIXES_SMALL_TENSORS and tma.needs_small_tensor_fix(),
-    )
-
-
-class _ProfileAllocator:
-    @staticmethod
-    def get() -> Any:
-        return versions.allocate_profile_scratch
-
-
 class KernelLauncher(BareLauncher, CudaLauncher):
     """Takes the place of Triton's `CudaLauncher`, and has all of its attributes."""
 
@@ -98,14 +73,10 @@ class KernelLauncher(BareLauncher, CudaLauncher):
         return CudaLauncher(src, metadata) if versions.has_hidden_arguments(metadata) else super().__new__(cls)
 
     def __init__(self, src: Any, metadata: Any, stock: Any = None) -> None:
-        descriptors = iter(getattr(metadata, "tensordesc_meta", None) or ())
-        signature = {name: _resolve_descriptors(declared, descriptors) for name, declared in src.signature.items()}
-        kernel = getattr(src, "fn", None)
-        # A signature may leave out constexprs that callers pass all the same.
-        layout = ParamLayout(metadata.name, signature, hidden=2, most=len(getattr(kernel, "arg_names", ())))
+        signature, layout, counters = launching.describe(src, metadata)
         super().__init__(layout, metadata.launch_cooperative_grid, metadata.launch_pdl)
         self.__dict__.update({name: getattr(stock or metadata, name) for name in _SETTINGS}, **versions.LAUNCHER_FLAGS)
-        self.counters = counting.counters_for(kernel if kernel is not None else metadata.name)
+        self.counters = counters
         self._source, self._signature, self.stock_launcher = (src, metadata), signature, stock
         self._follow_attributes()
 
@@ -136,11 +107,7 @@ class KernelLauncher(BareLauncher, CudaLauncher):
         return _Launch(self.name, self._signature, self.counters, self.infos)
 
     def _hidden(self) -> dict[str, Any]:
-        return {
-            "hidden": 2,
-            "scratch": Scratch(self.global_scratch_size, self.global_scratch_align, _allocation._allocator),
-            "profile_scratch": Scratch(self.profile_scratch_size, self.profile_scratch_align, _ProfileAllocator),
-        }
+        return launching.hidden_parameters(self)
 
     def stock(self) -> Any:
         _ = triton.runtime.driver.active  # Triton's launcher needs Triton's driver to have started
@@ -172,17 +139,9 @@ class _Launch:
         self._launchers[flags](*given[:5], *metadata_and_hooks, *padded, *scratch)
 
 
-def _can_take_over(stock: Any, metadata: Any) -> bool:
-    """Not if somebody has replaced the launcher's `launch`."""
-    if type(stock) is not CudaLauncher or versions.has_hidden_arguments(metadata):
-        return False
-    module = getattr(stock.launch, "__globals__", {}).get("__name__", "")
-    return isinstance(stock.launch, types.BuiltinFunctionType) or module.startswith(("triton.", "fastlaunch."))
-
-
 def load(compiled: Any) -> Any:
     """Load a CompiledKernel, and take over from Triton's launcher if it was loaded before. Returns its `_run`."""
-    with _loading:
+    with launching.loading:
         try:
             compiled._init_handles()
         except BaseException:
@@ -190,7 +149,7 @@ def load(compiled: Any) -> Any:
             if compiled.module is None and isinstance(compiled._run, Launcher):
                 compiled._run = None
             raise
-        if _can_take_over(compiled._run, compiled.metadata):
+        if launching.can_take_over(compiled, CudaLauncher):
             compiled._run = KernelLauncher(compiled.src, compiled.metadata, stock=compiled._run)
         if isinstance(compiled._run, BareLauncher):
             compiled._run.infos.setdefault(compiled.function, cubin.function_info(compiled.kernel, compiled.name))

@@ -5,6 +5,7 @@ from typing import Any
 
 from fastlaunch import errors
 from fastlaunch._launch import DescriptorLayout, parameter_sizes
+from fastlaunch.gpu import tma
 
 MAX_PARAMETER_BYTES = 32764
 
@@ -15,8 +16,6 @@ def _smallest_form(declared: Any) -> Any:
         return tuple(map(_smallest_form, declared))
     if not declared.startswith("tensordesc"):
         return declared
-    from fastlaunch.gpu import tma  # imports cuda-python
-
     return DescriptorLayout(tma.rank_of(declared))  # which refuses a rank that is too high
 
 

@@ -9,7 +9,7 @@ from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime.autotuner import Autotuner
 
 from fastlaunch import _launch, python_private
-from fastlaunch.triton_backend import configure, driver
+from fastlaunch.triton_backend import configure, driver, hip
 from fastlaunch.triton_backend.driver import FastDriver
 
 _SLOTS = ("_default", "_active")
@@ -62,6 +62,8 @@ def apply() -> contextlib.ExitStack:
         driver.replace_registered(CudaDriver, FastDriver)
         undo.callback(driver.replace_registered, FastDriver, CudaDriver)
         _swap_driver(undo)
+        _launch.offer_driver(hip.driver_class(), hip.start)
+        undo.callback(_launch.offer_driver, None, None)
         Autotuner.nargs = _launch.Nargs()
         undo.callback(delattr, Autotuner, "nargs")
         for entry, function in settings.functions.items():

@@ -16,6 +16,12 @@ TESTED = {
     (3, 8): ["0ab7c486 b85f9977 600444d3 f51f28fb 41f27447 d5613501 a164bd8f c116c330 a208de0e"],
     (3, 9): ["283f055c b85f9977 600444d3 f08df673 5b7f3985 d5613501 a164bd8f c87db2a6 a208de0e"],
 }
+TESTED_ON_HIP: dict[tuple[int, ...], list[str]] = {
+    (3, 6): ["ae691b9a 30038c31 875eefaa 00000000"],
+    (3, 7): ["ae691b9a 37035204 f911923b 00000000"],
+    (3, 8): ["2c4e6b54 728e1621 deb26150 10bcce35"],
+    (3, 9): ["2c4e6b54 728e1621 d5af9a5d 10bcce35"],
+}
 INSTALLED = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 # Descriptors
@@ -30,6 +36,7 @@ HAS_CASTS_KNOB = INSTALLED >= (3, 9)
 # Launchers and modules
 HAS_GENERIC_LAUNCH = INSTALLED >= (3, 7)
 HAS_OVERSIZED_SHARED = INSTALLED >= (3, 8)
+HAS_GLOBAL_SCRATCH_ON_HIP = INSTALLED >= (3, 8)
 LAUNCHER_FLAGS = {"gsan_enabled": False} if INSTALLED >= (3, 8) else {}
 LAUNCHER_SIGNATURE_ATTRIBUTES = ("arg_annotations", "kernel_signature") if HAS_GENERIC_LAUNCH else ()
 
@@ -42,7 +49,15 @@ def why_unsupported() -> str | None:
     if INSTALLED not in TESTED:
         first, last = ("{}.{}".format(*version) for version in (min(TESTED), max(TESTED)))
         return f"Triton {triton.__version__} is untested: this fastlaunch knows {first} to {last}"
-    if files := fingerprint.differences(TESTED[INSTALLED]):
+    return _why_different(TESTED[INSTALLED], fingerprint.REPLACED)
+
+
+def why_unsupported_on_hip() -> str | None:
+    return why_unsupported() or _why_different(TESTED_ON_HIP[INSTALLED], fingerprint.REPLACED_ON_HIP)
+
+
+def _why_different(known: list[str], replaced: fingerprint.Files) -> str | None:
+    if files := fingerprint.differences(known, replaced):
         return f"this Triton {triton.__version__} launches differently from the release, in {', '.join(files)}"
     return None
 

@@ -14,6 +14,9 @@ cdef struct TensorFields:
     Py_ssize_t data, is_guarded  # asking a guarded storage for its address raises, warns or copies
 
 
+ctypedef int (*StorageSizeGetter)(void*, int64_t*) noexcept
+
+
 cdef struct Torch:
     Py_ssize_t offset, dict_offset  # of the at::Tensor and the instance dict, from the Python object
     TensorFields fields
@@ -24,6 +27,7 @@ cdef struct Torch:
     int (*dim)(void*, int64_t*) noexcept
     int (*sizes)(void*, int64_t**) noexcept
     int (*strides)(void*, int64_t**) noexcept
+    StorageSizeGetter storage_size  # NULL until `attach_storage_size`
     int32_t gpu  # the device type of tensors that are known to be in device memory
     uint8_t elements[TORCH_DTYPES]  # by torch's dtype number; 0 until a tensor of that dtype has been checked
     uint8_t item_sizes[TORCH_DTYPES]  # likewise
@@ -39,6 +43,7 @@ cdef struct TensorShape:
 
 cdef Torch torch
 torch.gpu = 1
+cdef object plain_storage_method
 
 
 def attach_torch(Py_ssize_t offset, functions, example, fields):
@@ -49,6 +54,12 @@ def attach_torch(Py_ssize_t offset, functions, example, fields):
         (<size_t*>&torch.fields)[index] = number
     for index, address in enumerate(functions):
         (<size_t*>&torch.data_ptr)[index] = address
+
+
+def attach_storage_size(size_t function, method):
+    """The C function gives what `method(tensor).size()` does."""
+    global plain_storage_method
+    torch.storage_size, plain_storage_method = <StorageSizeGetter>function, method
 
 
 def take_cpu_tensors_for_device_memory(bint flag):
@@ -167,6 +178,21 @@ cdef inline bint try_tensor_shape(PyObject* tensor, TensorShape* shape) noexcept
     return not (torch.device_type(handle, &shape.device_type) or torch.device_index(handle, &shape.device_index)
                 or torch.dim(handle, &shape.rank) or torch.sizes(handle, &shape.sizes)
                 or torch.strides(handle, &shape.strides))
+
+
+cdef bint try_storage_size(PyObject* tensor, int64_t* size) noexcept:
+    """The bytes of `untyped_storage()`. False if only Python can tell, or the tensor may have a `ptr_range`."""
+    cdef Type* cls = Py_TYPE(tensor)
+    cdef char* fields = dense_fields(tensor)
+    if (torch.storage_size == NULL or fields == NULL or open_storage(fields) == NULL
+            or type_lookup(cls, "untyped_storage") != <PyObject*>plain_storage_method
+            or type_lookup(cls, "ptr_range") != NULL or type_lookup(cls, "__getattr__") != NULL):
+        return False
+    cdef PyObject* attributes = instance_dict(tensor) if word_at(<char*>tensor, torch.dict_offset) != 0 else NULL
+    if attributes != NULL and (PyDict_GetItem(attributes, "ptr_range") != NULL or overrides_address(attributes)
+                               or PyDict_GetItem(attributes, "untyped_storage") != NULL):
+        return False
+    return torch.storage_size(tensor_handle(tensor), size) == 0
 
 
 cdef int learn_tensor(PyObject* tensor, int32_t dtype) except -1:

@@ -1,4 +1,12 @@
 # The few CUDA driver structs and functions on the warm path. Everything cold is in `fastlaunch.gpu`.
+#
+# The `Driver` table is the core's interface to a vendor. `hip.pxi` fills it for AMD.
+
+cpdef enum Vendor:
+    NO_VENDOR
+    NVIDIA
+    AMD
+
 
 cdef enum:
     CUDA_ERROR_INVALID_VALUE = 1
@@ -57,19 +65,36 @@ cdef struct Driver:
 
 
 cdef Driver cu
+cdef Vendor vendor = Vendor.NO_VENDOR
 cdef object make_error, use_device
 
 
 def connect(address_of, error, activate_device):
     """Fetch the function pointers. Nothing in the core may launch before this."""
-    global make_error, use_device
-    make_error, use_device = error, activate_device
+    cdef Driver table
     # In the order of the struct.
     names = ("cuLaunchKernelEx cuCtxGetCurrent cuCtxGetDevice cuPointerGetAttribute cuTensorMapEncodeTiled "
              "cuTensorMapEncodeIm2col cuEventCreate cuEventRecord cuEventDestroy cuStreamWaitEvent "
              "cuStreamSynchronize cuStreamIsCapturing cuGraphExecKernelNodeSetParams cuGraphLaunch")
     for index, name in enumerate(names.split()):
-        (<size_t*>&cu)[index] = address_of(name)
+        (<size_t*>&table)[index] = address_of(name)
+    set_driver(&table, Vendor.NVIDIA, error, activate_device)
+
+
+cdef set_driver(Driver* table, Vendor owner, error, activate_device):
+    """A process has one vendor: what has been loaded for the first would be launched through the second's functions."""
+    global cu, vendor, make_error, use_device
+    if vendor not in (Vendor.NO_VENDOR, owner):
+        raise RuntimeError(f"fastlaunch already uses an {Vendor(vendor).name} GPU in this process")
+    cu, vendor, make_error, use_device = table[0], owner, error, activate_device
+
+
+cpdef Vendor connected_vendor() noexcept:
+    return vendor
+
+
+cdef inline bint is_amd() noexcept:
+    return vendor == Vendor.AMD
 
 
 cdef inline const Driver* cuda_api() noexcept nogil:

@@ -196,6 +196,9 @@ cdef inline int make_key(Dispatcher self, PyObject* plan, PyObject** bound, PyOb
     put_word(&frame.key, self.settings | process_state().settings)
     cdef int findings = key_arguments(frame, bound, (<KernelPlan>plan).mode_bytes, (<KernelPlan>plan).keyed,
                                       request.reading.bits, request.reading.kinds, <PyObject*>(<KernelPlan>plan).labels)
+    if unlikely(is_amd()):
+        findings |= key_ranges(frame, bound, (<KernelPlan>plan).mode_bytes, (<KernelPlan>plan).keyed,
+                               request.reading.kinds, <PyObject*>(<KernelPlan>plan).labels)
     if unlikely(pipeline != Py_None):
         key_constant(frame, pipeline, 0)
     return findings

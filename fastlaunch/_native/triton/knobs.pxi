@@ -4,7 +4,7 @@ cdef struct Process:
     uint64_t epoch
     char** environment_end  # if a knob is read from the environment: where its next variable would go
     char** environment
-    bint has_driver  # ours is the active one
+    bint has_driver  # the active one is ours, or has been adopted
     bint has_foreign_driver
     bint has_own_getters
     bint has_stages_hook
@@ -31,6 +31,7 @@ cdef KnobMemos knob_memos
 cdef dict jit_globals, knobs
 cdef object environment_data
 cdef object driver_type = None, hook_chain
+cdef object own_driver_type, offered_type = None, start_offered  # see `offer_driver`
 cdef bint calls_stages_hook, has_casts_knob
 cdef object own_get_device = get_device, own_get_stream = get_stream
 cdef dict setting_tokens = {}, driver_reasons = {}
@@ -39,8 +40,10 @@ cdef object last_debug = object(), last_mode = None, last_casts = None
 
 cdef configure_knobs(settings):
     global jit_globals, knobs, driver_type, hook_chain, calls_stages_hook, has_casts_knob, environment_data
+    global own_driver_type
     jit_globals, knobs, hook_chain = vars(settings.jit_module), vars(settings.knobs), settings.knobs.HookChain
-    driver_type, environment_data = settings.driver_class, settings.environment
+    driver_type = own_driver_type = settings.driver_class
+    environment_data = settings.environment
     calls_stages_hook, has_casts_knob = settings.calls_stages_hook, settings.has_casts_knob
 
 
@@ -53,11 +56,40 @@ cdef inline PyObject* active_driver() noexcept:
     return attribute(&knob_memos.active, item(&knob_memos.config, <PyObject*>jit_globals, "driver"), "_active")
 
 
+def offer_driver(kind, start):
+    """Have one of Triton's own driver classes count as ours once it is active. None takes the offer back.
+
+    `start()` is then called first, and returns None or why the driver must be left alone.
+    """
+    global driver_type, offered_type, start_offered
+    driver_type, offered_type, start_offered = own_driver_type, kind, start
+    driver_reasons.clear()
+    end_epoch()
+
+
+cdef int adopt_driver() except -1:
+    """The active driver is of the offered class."""
+    global driver_type, offered_type
+    kind, reason = offered_type, start_offered()
+    if offered_type is kind:  # another thread may have been first, or have taken the offer back
+        offered_type = None
+        if reason is None:
+            driver_type = kind
+        else:
+            driver_reasons[kind] = reason
+        end_epoch()
+    return 0
+
+
 cpdef why_foreign():
     """None if the active driver is ours."""
     kind = type(<object>active_driver())
+    if kind is offered_type:
+        adopt_driver()
+    if kind is driver_type:
+        return None
     if kind not in driver_reasons:
-        driver_reasons[kind] = f"another driver is active ({kind.__name__})" if kind is not driver_type else None
+        driver_reasons[kind] = f"another driver is active ({kind.__name__})"
     return driver_reasons[kind]
 
 
@@ -86,7 +118,8 @@ cdef inline bint has_foreign_driver() noexcept:
     if likely(is_current(process.epoch)):
         return process.has_foreign_driver
     cdef PyObject* driver = active_driver()
-    return driver != Py_None and <PyObject*>Py_TYPE(driver) != <PyObject*>driver_type
+    return (driver != Py_None and <PyObject*>Py_TYPE(driver) != <PyObject*>driver_type
+            and <PyObject*>Py_TYPE(driver) != <PyObject*>offered_type)
 
 
 cdef inline bint environment_has_grown() noexcept:
@@ -118,6 +151,9 @@ cdef int revalidate_process() except -1:
 
     cdef PyObject* driver = active_driver()
     process.has_driver = <PyObject*>Py_TYPE(driver) == <PyObject*>driver_type
+    if unlikely(not process.has_driver) and <PyObject*>Py_TYPE(driver) == <PyObject*>offered_type:
+        adopt_driver()
+        return revalidate_process()
     process.has_foreign_driver = not process.has_driver and driver != Py_None
     process.has_own_getters = not process.has_driver or (
         attribute(&knob_memos.get_device, driver, "get_current_device") == <PyObject*>own_get_device

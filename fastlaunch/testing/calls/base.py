@@ -1,12 +1,13 @@
 """What all of the driver's functions share."""
 
-import ctypes
-import struct
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from fastlaunch.testing.machine import FIRST_CONTEXT, Function, RecordingDriver
+from fastlaunch.testing.calls.words import Api, Refusal, low, read, write
+from fastlaunch.testing.machine import FIRST_CONTEXT, Function
+
+__all__ = ["Calls", "Refusal", "Result", "low", "read", "require", "write"]
 
 Result = cuda.CUresult
 MAX_THREADS, MAX_DYNAMIC_SHARED, NON_PORTABLE_CLUSTERS = 0, 8, 14  # function attributes
@@ -24,33 +25,12 @@ DEVICE = {  # an H100's
 }
 
 
-class Refusal(Exception):
-    pass
-
-
 def require(condition: object, status: Any = Result.CUDA_ERROR_INVALID_VALUE) -> None:
     if not condition:
         raise Refusal(status)
 
 
-def read(form: str, address: int) -> tuple[Any, ...]:
-    return struct.unpack(form, ctypes.string_at(address, struct.calcsize(form)))
-
-
-def write(form: str, address: int, *values: Any) -> None:
-    if address:
-        ctypes.memmove(address, struct.pack(form, *values), struct.calcsize(form))
-
-
-def low(word: int) -> int:
-    """An `int` argument: the upper half of its register is undefined."""
-    return word & 0xFFFFFFFF
-
-
-class Calls:
-    def __init__(self, driver: RecordingDriver) -> None:
-        self.driver = driver
-
+class Calls(Api):
     def _device(self) -> int:
         context = self.driver.library.recording_context()
         require(context, Result.CUDA_ERROR_INVALID_CONTEXT)
@@ -59,14 +39,6 @@ class Calls:
     def _function(self, handle: int) -> Function:
         require(handle in self.driver.functions, Result.CUDA_ERROR_INVALID_HANDLE)
         return self.driver.functions[handle]
-
-    def _new(self, out: int) -> int:
-        handle = next(self.driver.handles)
-        write("Q", out, handle)
-        return handle
-
-    def _succeed(self) -> None:
-        pass
 
     def _succeed_in_context(self) -> None:
         self._device()

@@ -1,8 +1,6 @@
 """Devices and contexts."""
 
 import ctypes
-import functools
-from typing import Any
 
 from cuda.bindings import driver as cuda
 
@@ -14,12 +12,8 @@ from fastlaunch.testing.calls.base import (
     require,
     write,
 )
+from fastlaunch.testing.calls.words import c_string
 from fastlaunch.testing.machine import FIRST_CONTEXT, RecordingDriver
-
-
-@functools.cache
-def _text(value: str) -> Any:
-    return ctypes.create_string_buffer(value.encode())
 
 
 class Devices(Calls):
@@ -34,11 +28,11 @@ class Devices(Calls):
         write("i", out, self.driver.version)
 
     def cuGetErrorName(self, status: int, out: int) -> None:
-        write("Q", out, ctypes.addressof(_text(Result(low(status)).name)))
+        write("Q", out, ctypes.addressof(c_string(Result(low(status)).name)))
 
     def cuGetErrorString(self, status: int, out: int) -> None:
         words = Result(low(status)).name.removeprefix("CUDA_ERROR_").replace("_", " ").lower()
-        write("Q", out, ctypes.addressof(_text(words)))
+        write("Q", out, ctypes.addressof(c_string(words)))
 
     def cuDeviceGetCount(self, out: int) -> None:
         write("i", out, self.driver.device_count)

@@ -15,11 +15,9 @@ class Memory(Calls):
 
     def cuPointerGetAttribute(self, out: int, _: int, address: int) -> None:
         self._device()
-        for span, seen_at in self.driver.host_memory.items():
-            if address in span:
-                require(seen_at is not None)
-                return write("Q", out, (seen_at or 0) + address - span.start)
-        write("Q", out, address)
+        seen_at = self.driver.device_address(address)
+        require(seen_at is not None)
+        write("Q", out, seen_at)
 
     def _encode(self, out: int, rank: int, address: int, extents: int, strides: int, *rest: object) -> None:
         """The address, a word of flags that are all set, and a digest of everything else."""
