@@ -79,7 +79,7 @@ def test_the_report_names_the_range_as_a_cause(fast):
     kernel = triton.jit(anything)
     for array in (Ranged(16, 4), Ranged(2**31, 4)):
         kernel[(1,)](array)
-    assert fastlaunch.stats(kernel).causes == {"value": ["under 2 GiB", "not under 2 GiB"]}
+    assert fastlaunch.stats(kernel).recompiled == {"value": ["under 2 GiB", "not under 2 GiB"]}
 
 
 def test_ranges_in_tuples_belong_to_their_own_arrays(driver):
