@@ -196,12 +196,17 @@ cdef inline int make_key(Dispatcher self, PyObject* plan, PyObject** bound, PyOb
     put_word(&frame.key, self.settings | process_state().settings)
     cdef int findings = key_arguments(frame, bound, (<KernelPlan>plan).mode_bytes, (<KernelPlan>plan).keyed,
                                       request.reading.bits, request.reading.kinds, <PyObject*>(<KernelPlan>plan).labels)
-    if unlikely(is_amd()):
-        findings |= key_ranges(frame, bound, (<KernelPlan>plan).mode_bytes, (<KernelPlan>plan).keyed,
-                               request.reading.kinds, <PyObject*>(<KernelPlan>plan).labels)
-    if unlikely(pipeline != Py_None):
-        key_constant(frame, pipeline, 0)
+    if unlikely(pipeline != Py_None or is_amd()):
+        findings |= finish_key(<KernelPlan>plan, bound, pipeline, request)
     return findings
+
+
+cdef int finish_key(KernelPlan plan, PyObject** bound, PyObject* pipeline, Request* request) except -1:
+    if pipeline != Py_None:
+        key_constant(request.frame, pipeline, 0)
+    if not is_amd():
+        return 0
+    return key_ranges(request.frame, bound, plan.mode_bytes, plan.keyed, request.reading.kinds, <PyObject*>plan.labels)
 
 
 cdef object why_leave(Dispatcher self):
