@@ -97,6 +97,10 @@ GUARDS = {
     "loaded divisibility": ("prepared/params.pxi", "unlikely(bits & self.mask)", "False", "loaded"),
     "read-only arrays": ("args/arrays.pxi", "|= pointer.read_only", "|= False", "arrays"),
     "graph outside tensors": ("graph/graph.pxi", " and recording.is_valid(frame, grad)", "", "graphs"),
+    "storage size": ("triton/ranges.pxi", "size <= INT32_MAX", "size <= INT32_MAX + <int64_t>1", "amd"),
+    "range rule": ("triton/ranges.pxi", "text == NULL or last_text_is_true", "True", "amd"),
+    "own range": ("args/tensor.pxi", 'type_lookup(cls, "ptr_range") != NULL or ', "", "amd"),
+    "HIP's last error": ("driver/hip.pxi", "    hip.hipGetLastError()\n", "", "amd"),
     "graph overlap": ("graph/graph.pxi", "    key_overlaps(frame, spans, count)\n", "", "graphs"),
     "graph strides": ("graph/replay.pxi", "put_word(&frame.key, shape.strides[i])", "pass", "graphs"),
     "graph failed update": ("graph/replay.pxi", "every = self.in_doubt", "every = False", "graphs"),
@@ -112,7 +116,14 @@ cdef bint restore_key(Frame* frame, bytes key) except -1:
 def tests_pass(*files):
     build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace", "--force"]
     subprocess.run(build, check=True, capture_output=True, env={**os.environ, "FASTLAUNCH_QUICK_BUILD": "1"})
-    command = [sys.executable, "-m", "pytest", "--recording", "-x", *(f"tests/test_{name}.py" for name in files)]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--hip=gfx942" if files == ("amd",) else "--recording",
+        "-x",
+        *(f"tests/test_{name}.py" for name in files),
+    ]
     return subprocess.run(command, capture_output=True).returncode == 0
 
 

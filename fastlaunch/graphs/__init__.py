@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from fastlaunch import python_private, torch_private
+from fastlaunch.gpu import presence
 from fastlaunch.graphs.plain import NotReplayable, PlainGraph
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ def why_plain() -> str | None:
     """Why no call can be replayed in this process, if none can."""
     if reason := python_private.why_unsupported():
         return reason
+    if presence.is_amd():
+        return "replays need an NVIDIA GPU"
     from fastlaunch.graphs import torch_internals
     from fastlaunch.triton_backend import versions
     from fastlaunch.triton_backend.configure import configure_core

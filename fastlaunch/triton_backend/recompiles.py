@@ -15,7 +15,8 @@ def _describe(declared: Any, key: Any) -> tuple[str, str]:
     if isinstance(declared, tuple):
         return "(" + ", ".join(" ".join(_describe(*part)).strip() for part in zip(declared, key, strict=True)) + ")", ""
     aligned = "aligned to 16 bytes" if declared.startswith("*") else "divisible by 16"
-    return declared, aligned if key == "D" else "equal to 1" if key == 1 else ""
+    facts = {"D": aligned, "S": "under 2 GiB", "DS": f"{aligned} and under 2 GiB", 1: "equal to 1"}
+    return declared, facts.get(key, "")
 
 
 class History:
