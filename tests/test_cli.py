@@ -1,6 +1,7 @@
 """The `fastlaunch` command."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -133,6 +134,29 @@ if __name__ == "__main__":
     assert report.count("fastlaunch report") == 3 and "another variant for n: divisible by 16, then not\n" in report
     for line in ("4 launches, 50.0% fast", "5 launches, 80.0% fast", "10 launches, 90.0% fast"):
         assert f"kernels.add: {line}" in report
+
+
+def test_the_report_gives_times_and_the_obstacles_of_graphs(python, torch):
+    main = """
+import torch
+kernel, x = triton.jit(add), torch.ones(5, device="cuda" if fastlaunch.testing.has_gpu() else "cpu")
+
+def whole(x):
+    kernel[(1,)](x, x, x, 5)
+
+def broken(x):
+    x.data_ptr()
+
+for step in map(fastlaunch.graph, (whole, broken)):
+    for _ in range(20):
+        step(x)
+for _ in range(300):
+    kernel[(1,)](x, x, x, 5)
+"""
+    report = python(LAUNCH + main, before=[*RUN, "--report"]).stderr
+    assert re.search(r"%\) went to \d+ launches", report) and re.search(r"about .* saved on launches", report)
+    assert "graph of __main__.whole: 20 calls, 16 replayed, with 16 kernels" in report
+    assert re.search(r"none replayed\n +first obstacle: it calls data_ptr\(\) \(.*program.py:\d+\)", report)
 
 
 @pytest.mark.parametrize(("value", "active"), [("", False), ("1", True)])

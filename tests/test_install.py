@@ -234,7 +234,10 @@ for name in [name for name in sys.modules if name.partition(".")[0] == "cuda" or
     ("fault", "words"),
     [
         (SHADOW_CUDA, "No module named 'cuda.bindings'"),
-        ("fastlaunch.gpu.api.connect.cache_clear(); driver.version = 11080", "CUDA 12.0 or later"),
+        (
+            "fastlaunch.gpu.api.connect.cache_clear(); fastlaunch.gpu.api._SYMBOLS['cuGraphLaunch'] = 'none'",
+            "CUDA 12.0 or later",
+        ),
     ],
     ids=["a package named cuda", "a driver for CUDA 11"],
 )

@@ -8,8 +8,10 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from fastlaunch import _launch
+from fastlaunch.gpu import presence
 
 _ABI = 12000  # the CUDA version whose function signatures `_native/driver/cuda.pxi` declares
+_SYMBOLS = {name: f"{name}_v2" for name in ("cuEventDestroy", "cuGraphExecKernelNodeSetParams")}
 _started_by: int | None = None  # the process
 
 
@@ -61,10 +63,11 @@ def ensure_context(device: int) -> None:
 
 
 def _required(name: str) -> int:
-    address = address_of(name)
-    if not address:
+    """Not through `cuGetProcAddress`: after cuda-python has called that, a forked child crashes as it starts CUDA."""
+    function = getattr(ctypes.CDLL(presence.LIBRARY), _SYMBOLS.get(name, name), None)
+    if function is None:
         raise RuntimeError(f"the CUDA driver has no {name}: fastlaunch needs a driver for CUDA 12.0 or later")
-    return address
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 @functools.cache

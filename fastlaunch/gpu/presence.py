@@ -11,15 +11,15 @@ import sys
 
 from fastlaunch import _launch, torch_private
 
-_LIBRARY = "libcuda.so.1"
-_PROBE = f"import ctypes, sys; sys.exit(ctypes.CDLL({_LIBRARY!r}).cuInit(0))"
+LIBRARY = "libcuda.so.1"
+_PROBE = f"import ctypes, sys; sys.exit(ctypes.CDLL({LIBRARY!r}).cuInit(0))"
 
 
 def why_no_driver() -> str | None:
     try:
-        ctypes.CDLL(_LIBRARY)
+        ctypes.CDLL(LIBRARY)
     except OSError:
-        return f"there is no NVIDIA driver ({_LIBRARY})"
+        return f"there is no NVIDIA driver ({LIBRARY})"
     return None
 
 
@@ -54,5 +54,5 @@ def has_device() -> bool:
     if why_no_driver() is not None:
         return False
     count = ctypes.c_int()
-    is_initialised = ctypes.CDLL(_LIBRARY).cuDeviceGetCount(ctypes.byref(count)) == 0
+    is_initialised = ctypes.CDLL(LIBRARY).cuDeviceGetCount(ctypes.byref(count)) == 0
     return count.value > 0 if is_initialised else child_finds_gpu()

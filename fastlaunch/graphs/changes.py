@@ -68,6 +68,8 @@ def find(found: State) -> list[Change]:
     for node in found.nodes.values():
         for read in node.reads:
             changes += _of_read(node, read)
+        if type(node.value) is collections.OrderedDict and node.attributes is None and vars(node.value):
+            raise Refusal("it sets an attribute of an OrderedDict", may_pass=True)
         if node.entries is not None:
             changes += _of_dict(node, found)
     return changes

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -118,6 +119,8 @@ class Finisher:
     def _object(self, value: Any) -> str:
         cls = type(value)
         base = natives.native_base(cls)
+        if id(cls) not in self._state.nodes and not _never_changes(cls):
+            raise Refusal(f"it returns or stores {natives.name_of(value)}, whose class it has made")
         if isinstance(value, tuple):
             parts = f"({self._list(tuple.__iter__(value))})"
             # torch.Size and the tuples of torch.return_types have a native constructor that takes the items.
@@ -155,7 +158,12 @@ class Finisher:
 
     def _copy_attributes(self, value: Any, variable: str) -> None:
         cls = type(value)
-        if cls.__dictoffset__ and (attributes := _launch.attributes_of(value)):
+        attributes = _launch.attributes_of(value) if cls.__dictoffset__ else {}
+        if id(attributes) in self._variables or id(attributes) in self._state.nodes:
+            raise Refusal(f"it returns or stores {natives.name_of(value)}, whose __dict__ is also used elsewhere")
+        self._variables[id(attributes)] = f"{self._constant(_launch.attributes_of)}({variable})"
+        self._kept.append(attributes)
+        if attributes:
             entries = "".join(f"{name!r}: {self.expression(found)}, " for name, found in attributes.items())
             self._lines.append(f"{self._constant(_launch.attributes_of)}({variable}).update({{{entries}}})")
         for slot in natives.slots_of(cls):
@@ -204,6 +212,8 @@ class Finisher:
         return variable
 
     def _view_of_input(self, tensor: Any, region: Region, offset: int) -> str:
+        if region.storage.has_other_versions:
+            raise Refusal("it returns or stores what may be a tensor's .data")
         base = region.inputs[0]
         for found in region.inputs:  # best, the one that autograd knows as its base
             if found.tensor is torch_internals.base_of(tensor):
@@ -238,9 +248,13 @@ class Finisher:
 def _never_changes(value: Any) -> bool:
     if isinstance(value, tuple):
         return type(value) in (tuple, torch.Size) and all(map(_never_changes, value))
+    if type(value) is slice:
+        return _never_changes((value.start, value.stop, value.step))
+    if isinstance(value, type):  # and is not one that the call has made
+        return natives.is_native_class(value) or getattr(sys.modules.get(value.__module__), value.__name__, 0) is value
     is_sentinel = type(value) is object  # a new one is unequal to every other
     return (
         type(value) in natives.VALUE_TYPES
-        or isinstance(value, (type, enum.Enum, *kernels.OPAQUE))
+        or isinstance(value, (enum.Enum, *kernels.OPAQUE))
         or (natives.is_constant(value) and not is_sentinel)
     )

@@ -51,8 +51,8 @@ class Graph(Replayer):
         super().__init__(function, counting.counters_for(self), strict, warm_ups, strangers or max_recordings)
         self.credit = self._full_credit = 2.0 * COST * max_recordings
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Graph, self._settings
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return plain.global_name_of(self) or (Graph, self._settings)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, each instance gets a graph of its own, which does not keep it alive."""
@@ -141,6 +141,7 @@ class Graph(Replayer):
         return result
 
     def _keep(self, site: Site, recording: Recording) -> None:
+        site.recordings = [other for other in site.recordings if not other.is_outdated()]
         kept = self._kept()
         if len(kept) >= self._settings[2]:
             other, oldest = min(kept, key=lambda pair: max(pair[1].used_at, pair[1].made_at))

@@ -161,6 +161,8 @@ class Compiler:
             self._visit_attributes(node.attributes, attributes)
         if cls is not natives.native_base(cls):
             self._add_constant(cls)
+        if isinstance(value, type) and node.attributes is not None:
+            self._step(Op.OP_BASES, register, value.__bases__, is_fixed=False)
         for base in value.__bases__ if isinstance(value, type) else ():
             self._add_constant(base)
         if cls is types.FunctionType and not node.has_run:

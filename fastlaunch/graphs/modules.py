@@ -1,65 +1,52 @@
 """`graph(module)`: a module that stands in for another.
 
 It is of a subclass of the other's class, and has the very same attribute dict. So it shares every parameter, hook and
-flag, and differs only in what `forward` gives.
+flag, and differs only in what `forward` gives: a graph of the other's, with the other as `self`.
 """
 
+import copy
 import functools
+import inspect
 import types
-import weakref
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 from fastlaunch.graphs.plain import PlainGraph
 
-_graphs: dict[int, dict[bool, Any]] = {}  # by the stand-in's id, and whether `forward` is in its attribute dict
 
-
-def _graph_for(module: Any, function: Callable[..., Any], is_own: bool = False) -> Any:
+def _graph_for(module: Any, function: Callable[..., Any], is_bound: bool = False) -> Any:
     """A new one whenever `forward` has been replaced."""
-    graphs = _graphs.get(id(module))
-    if graphs is None:
-        graphs = _graphs[id(module)] = {}
-        weakref.finalize(module, _graphs.pop, id(module), None).atexit = False
-    found = graphs.get(is_own)
-    if found is None or found.__wrapped__ is not function:
-        _, strict, max_recordings, why_plain = module._graph_settings
+    found = module._graphs.get(is_bound)
+    if found is None or found.__wrapped__ != function:
+        strict, max_recordings, why_plain = module._graph_settings
         if why_plain is None:
             from fastlaunch.graphs.parts import ModuleGraph
 
-            found = ModuleGraph(module, function, module.stats_name, strict, max_recordings)
+            found = ModuleGraph(module._graph_original, function, module.stats_name, strict, max_recordings)
         else:
             found = PlainGraph(function, strict, why_plain, module.stats_name)
-        graphs[is_own] = found
+        module._graphs[is_bound] = found
     return found
 
 
-def _forward_through_graph(base: Any) -> Callable[..., Any]:
-    # The graph is given the module with each call, and so does not keep it alive.
-    @functools.wraps(base.forward)
+def _method_through_graph(method: Any) -> Callable[..., Any]:
+    @functools.wraps(method)
     def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        function = base.forward if torch.compiler.is_compiling() else _graph_for(module, base.forward)
-        return function(module, *args, **kwargs)
+        function = method if torch.compiler.is_compiling() else _graph_for(module, method)
+        return function(module._graph_original, *args, **kwargs)
 
     return forward
 
 
-def _own_forward_through_graph(own: Callable[..., Any], module: Any) -> Callable[..., Any]:
-    @functools.wraps(own)
+def _bound_through_graph(bound: Callable[..., Any], module: Any) -> Callable[..., Any]:
+    @functools.wraps(bound, updated=())
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return (own if torch.compiler.is_compiling() else _graph_for(module, own, True))(*args, **kwargs)
+        return (bound if torch.compiler.is_compiling() else _graph_for(module, bound, True))(*args, **kwargs)
 
     return forward
-
-
-PASSING_CODE = {_forward_through_graph(torch.nn.Module).__code__, _own_forward_through_graph(len, None).__code__}
-
-
-def graph_of(module: Any) -> Any:
-    own = vars(module).get("forward")
-    return _graph_for(module, own or module._graph_settings[0].forward, own is not None)
 
 
 class _Forward:
@@ -67,52 +54,108 @@ class _Forward:
 
     def __init__(self, base: type) -> None:
         self._base: Any = base
-        self._method = _forward_through_graph(base)
+        self.method = inspect.getattr_static(base, "forward")
+        self._through_graph = _method_through_graph(self.method)
 
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self._base.forward
-        own = module.__dict__.get("forward")
-        return types.MethodType(self._method, module) if own is None else _own_forward_through_graph(own, module)
+        bound = module._graph_original.forward
+        if isinstance(bound, types.MethodType) and bound.__func__ is self.method and "forward" not in module.__dict__:
+            return types.MethodType(self._through_graph, module)
+        return _bound_through_graph(bound, module)
 
     def __set__(self, module: Any, value: Any) -> None:
         vars(module)["forward"] = value
 
-    def __delete__(self, module: Any) -> None:
-        del vars(module)["forward"]
+
+def graph_of(module: Any) -> Any:
+    is_bound = not isinstance(forward := module.forward, types.MethodType)
+    return _graph_for(module, forward.__wrapped__, is_bound)
 
 
-def _reduce(module: Any, _protocol: int) -> tuple[Any, ...]:
-    return _blank, module._graph_settings[:3], module.__getstate__()
+class _StandIn:
+    """Whatever can change an object's class or slots, or makes another object like it, is done to the original."""
+
+    __slots__ = ()
+    _graph_original: Any
+    _graph_settings: tuple[bool, int, str | None]
+
+    def __init_subclass__(cls) -> None:
+        """Hides the base's, which may need arguments or keep a register."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.__bases__[1](*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._graph_original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._graph_original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._graph_original, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._graph_original, name)
+
+    def __hash__(self) -> int:
+        return hash(self._graph_original)
+
+    def __eq__(self, other: object) -> Any:
+        return self._graph_original == getattr(other, "_graph_original", other)
+
+    def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
+        return stand_in_for, (self._graph_original, *self._graph_settings[:2])
+
+    def __copy__(self) -> Any:
+        return stand_in_for(copy.copy(self._graph_original), *self._graph_settings[:2])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        original = copy.deepcopy(self._graph_original, memo)
+        return memo[id(self)] if id(self) in memo else stand_in_for(original, *self._graph_settings[:2])
+
+    def __prepare_scriptable__(self) -> Any:
+        return self._graph_original
 
 
-def _blank(base: type, strict: bool, max_recordings: int) -> Any:
+PASSING_CODE = {
+    _method_through_graph(len).__code__,
+    _bound_through_graph(len, None).__code__,
+    _Forward.__get__.__code__,
+}
+"""It only leads to the original's `forward`."""
+FOLLOWED_CODE = {
+    getattr(member, "fget", member).__code__
+    for name in ("class", "getattr", "setattr", "delattr", "hash", "eq")
+    for member in [vars(_StandIn)[f"__{name}__"]]
+}
+_OF_THE_ORIGINAL = ("recompile", "_replicate_for_data_parallel")  # they change or instantiate `type(self)`
+
+
+def stand_in_for(module: Any, strict: bool, max_recordings: int) -> Any:
     from fastlaunch.graphs import why_plain
 
-    return object.__new__(_stand_in_class(base, strict, max_recordings, why_plain()))
-
-
-@functools.lru_cache(maxsize=256)
-def _stand_in_class(base: type, strict: bool, max_recordings: int, why_plain: str | None) -> type:
+    original = module._graph_original if isinstance(module, _StandIn) else module
+    base: Any = type(original)
     extras = {
         "recordings": property(lambda module: graph_of(module).recordings),
         "release": lambda module: graph_of(module).release(),
     }
     members = {
+        "__slots__": ("_graph_original", "_graphs"),
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
-        "__reduce_ex__": _reduce,
-        "_graph_settings": (base, strict, max_recordings, why_plain),
+        "_graph_settings": (strict, max_recordings, why_plain()),
         "stats_name": f"{base.__module__}.{base.__qualname__}",
         "forward": _Forward(base),
         **{name: member for name, member in extras.items() if not hasattr(base, name)},
+        **{name: property(attrgetter(f"_graph_original.{name}")) for name in _OF_THE_ORIGINAL if hasattr(base, name)},
+        **({"__del__": lambda _: None} if hasattr(base, "__del__") else {}),
     }
-    return type(base)(base.__name__, (base,), members)  # type: ignore[misc]
-
-
-def stand_in_for(module: Any, strict: bool, max_recordings: int) -> Any:
-    base = vars(type(module)).get("_graph_settings", [type(module)])[0]
-    stand_in = _blank(base, strict, max_recordings)
-    object.__setattr__(stand_in, "__dict__", vars(module))
+    stand_in = object.__new__(type(base)(base.__name__, (_StandIn, base), members))
+    for name, value in {"__dict__": vars(original), "_graph_original": original, "_graphs": {}}.items():
+        object.__setattr__(stand_in, name, value)
     return stand_in

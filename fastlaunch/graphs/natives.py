@@ -90,6 +90,12 @@ def slots_of(cls: type) -> list[Any]:
     return [member for member in members if type(member) is types.MemberDescriptorType]
 
 
+def forget_classes() -> None:
+    """A class can lead to a module's weights, as those do that torch makes to parametrize one."""
+    native_base.cache_clear()
+    slots_of.cache_clear()
+
+
 def is_torchs(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).partition(".")[0] in ("torch", "pybind11_builtins")
 
@@ -102,6 +108,11 @@ def is_constant(value: object) -> bool:
     is_numpy_scalar = issubclass(base, getattr(sys.modules.get("numpy"), "number", ()))
     is_native_enum = is_torchs(base) and hasattr(base, "__members__")
     return base in _CONSTANT_TYPES or base.__name__ in _CONSTANT_TYPE_NAMES or is_numpy_scalar or is_native_enum
+
+
+def is_worth_keeping(value: object) -> bool:
+    """Whether keeping it alive costs nothing."""
+    return is_value(value) or is_constant(value) or isinstance(value, type | types.BuiltinFunctionType)
 
 
 def is_value(value: object) -> bool:

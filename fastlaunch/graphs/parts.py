@@ -119,13 +119,13 @@ class Parts:
         if type(module) is types.FunctionType:
             return
         patched = [reference() for reference, _ in self.patches]
-        for function in _functions_named_by(type(module).forward):
+        for function in _functions_named_by(inspect.getattr_static(type(module), "forward")):
             if function not in patched:
                 yield Part(function, f"{name}: {function.__name__}()", self)
         for key, child in module.named_children():
             # Like layers share a name, and so their counts.
             path = f"{name}.{re.sub(r'^[0-9]+$', '*', key)}"
-            if type(child).forward is torch.nn.Module.forward:  # a container
+            if inspect.getattr_static(type(child), "forward") is torch.nn.Module.forward:  # a container
                 yield from self._children(child, path)
             elif not hasattr(type(child), "_graph_settings"):
                 yield Part(child, path, self)

@@ -1,6 +1,7 @@
 """What `graph` gives where the core cannot run. Neither needs torch."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -21,6 +22,14 @@ def stats_name_of(function: Any) -> str:
     return counting.name_of(named if hasattr(named, "__qualname__") else type(named))
 
 
+def global_name_of(graph: Any) -> str | None:
+    """A decorated function has given its name to its graph, and so can be pickled only by that name."""
+    name, found = getattr(graph, "__qualname__", ""), sys.modules.get(graph.__module__)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return name if found is graph else None
+
+
 class PlainGraph:
     recordings = 0
 
@@ -36,6 +45,9 @@ class PlainGraph:
             refuse(self.stats_name, self._reason)
         self._left[self._reason] = self._left.get(self._reason, 0) + 1
         return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return global_name_of(self) or (PlainGraph, (self._function, self._strict, self._reason))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_method = instance is not None and hasattr(type(self._function), "__get__")

@@ -1,5 +1,6 @@
 """Makes one real call, and a recording of it if it can be replayed."""
 
+import abc
 import contextlib
 import gc
 import threading
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from fastlaunch import _launch, torch_private
-from fastlaunch.graphs import changes, guards, kernels, operators, torch_internals
+from fastlaunch.graphs import changes, guards, kernels, natives, operators, torch_internals
 from fastlaunch.graphs.finish import Finisher
 from fastlaunch.graphs.memory import Memory, Region
 from fastlaunch.graphs.reasons import Refusal, describe_error
@@ -30,6 +31,11 @@ class Recording(_launch.Replay):
     """The inputs that are expected, or have been seen, to be elsewhere from call to call."""
     registers: list[guards.Register]
     places: dict[str, Any]
+    cache_names: set[str]
+
+    def is_outdated(self) -> bool:
+        """After a call that it did not fit: whether a cache has lost entries, which the recording keeps alive."""
+        return self.failed >= 0 and self.registers[self.failed].path in self.cache_names
 
     def what_changed(self) -> str:
         """After a call that it did not fit."""
@@ -42,13 +48,13 @@ class Recording(_launch.Replay):
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """A collection would run finalizers that have nothing to do with the call."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    first = gc.get_threshold()[0]
+    gc.set_threshold(0)
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        if first and not gc.get_threshold()[0]:
+            gc.set_threshold(first)
 
 
 def _time_of_other_threads() -> dict[int | None, float | None]:
@@ -103,6 +109,7 @@ class Recorder:
         """Let go of the user's objects now. The parts of a recorder refer to each other, and would wait for the collector."""
         for part in (*self._state.nodes.values(), self._state, self):
             vars(part).clear()
+        natives.forget_classes()
 
     def _assemble(self, result: Any) -> Recording:
         state, trace = self._state, self._trace
@@ -112,6 +119,7 @@ class Recorder:
             or self._index != _launch.get_device()
         ):
             raise Refusal("it leaves one of torch's modes or flags changed", may_pass=True)
+        state.check_natives()
         found = changes.find(state)
         compiler = self._compile_guards(found)
         found = [change for change in found if not isinstance(change, changes.Addition) or change.amount]
@@ -154,6 +162,7 @@ class Recorder:
             self._device,
             registers,
         )
+        recording.cache_names = {cache.name for cache in state.caches}
         recording.is_random = self._random_state != self._read_random_state()
         recording.places = {**state.global_places, **{name: place for name, place in state.names.items() if place}}
         return recording
@@ -207,7 +216,9 @@ class Recorder:
         Views of one base share theirs. On another call they may be separate tensors, so each is given the writes to
         its own region. What torch adds outside of operators goes to any one of them that was written.
         """
-        for tensor, signature, _ in self._state.tensors.values():
+        for tensor, signature, version in self._state.tensors.values():
+            if version != torch_internals.version_of(tensor) and not tensor.is_leaf:
+                raise Refusal("autograd is recording")
             if signature != _launch.tensor_signature(tensor, 1):
                 raise Refusal("it changes a tensor's shape, storage or requires_grad in place")
         written = {region: [given.tensor for given in region.inputs] for region in memory.inputs if region.is_written}
@@ -231,7 +242,8 @@ class Recorder:
             if isinstance(step, Operator):
                 groups |= operators.flag_groups(step.namespace, step.name)
         groups |= {"autocast"} if torch_internals.is_any_autocast_enabled() else set()
-        return [flag for group in sorted(groups) for flag in self._flags[group]]
+        registrations = [(abc.get_cache_token, abc.get_cache_token())] * self._watcher.asks_abstract_classes
+        return [flag for group in sorted(groups) for flag in self._flags[group]] + registrations
 
     def _describe_inputs(self, memory: Memory, touched: list[Any], compiler: guards.Compiler) -> list[tuple[Any, ...]]:
         """What `Replay` takes as `inputs`."""

@@ -10,6 +10,8 @@ import dataclasses
 import enum
 import functools
 import gc
+import inspect
+import itertools
 import operator
 import sys
 import types
@@ -51,6 +53,9 @@ _MEMBERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+_FUNCTION_NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
+_FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
+_CALLERS = (map, filter, itertools.starmap, functools.partial)  # no event tells what native function they call
 _WITH_ATTRIBUTES_ONLY = (object, types.SimpleNamespace, int, float, str)
 _VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 cell_contents = operator.attrgetter("cell_contents")
@@ -121,6 +126,7 @@ class State:
         """Each with its signature and version."""
         self.tuners: list[Any] = []
         self.locks: list[Any] = []
+        self._natives_in_modules: list[tuple[str, Any]] = []
         self._queue: list[Any] = []
         self._waiting: dict[str, list[Callable[[], object]]] = collections.defaultdict(list)
         self._functions: dict[int, list[Node]] = collections.defaultdict(list)  # by their code's id
@@ -178,6 +184,19 @@ class State:
             self._strings.add(text)
             if self._has_modules and text in sys.modules:
                 self.reach(self.use_global(sys.modules, text, None))
+
+    def use_signature(self, function: Any) -> None:
+        for name in ("__wrapped__", "__signature__"):
+            self.use_attribute(name, None)
+        if isinstance(code := getattr(inspect.unwrap(function), "__code__", None), types.CodeType):
+            self.runs(code)
+
+    def check_natives(self) -> None:
+        """After the call, of the modules' native functions that it may have handed to another to call."""
+        if any(id(caller) in self.nodes for caller in _CALLERS):
+            for name, function in self._natives_in_modules:
+                if name in self.names:
+                    self._describe_builtin(Node(function), function)
 
     def open(self, value: Any) -> None:
         """Any attribute of the object may be used."""
@@ -255,6 +274,7 @@ class State:
             for name, value in table.entries.items():
                 # A name that is used on some other object must not count as a call of this module's function.
                 if is_module and type(value) is types.BuiltinFunctionType and id(value) not in self.nodes:
+                    self._natives_in_modules.append((name, value))
                     continue
                 if name in self.names:
                     self._queue.append(value)
@@ -284,10 +304,7 @@ class State:
         if cls is types.BuiltinFunctionType:
             return self._describe_builtin(node, value)
         if cls is types.FunctionType:
-            node.is_constant = value.__closure__ is None
-            self._functions[id(value.__code__)].append(node)
-            if id(value.__code__) in self._code_run or kernels.is_launch(value):
-                self._enter(node)
+            self._describe_function(node, value)
         elif isinstance(value, kernels.OPAQUE):
             node.is_constant = True
             return None
@@ -304,7 +321,7 @@ class State:
             self._queue.append(cls)
             for slot in natives.slots_of(cls):
                 self._when_used(slot.__name__, functools.partial(self._get_slot, node, slot))
-        if cls.__dictoffset__ and cls is not collections.OrderedDict:
+        if cls.__dictoffset__ and (cls is not collections.OrderedDict or vars(value)):  # every module has a dozen
             self._add_instance_dict(node)
         return kernels.describe(self, node)
 
@@ -325,7 +342,16 @@ class State:
                 for name in torch_internals.AUTOGRAD_FUNCTION_MEMBERS:
                     self.use_attribute(name, None)
         elif not natives.is_harmless_class(cls) and cls.__module__ != _launch.__name__:
-            raise Refusal(f"it uses {natives.name_of(cls)}, which is native code")
+            raise Refusal(f"it can reach {natives.name_of(cls)}, which is native code")
+
+    def _describe_function(self, node: Node, function: Any) -> None:
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        node.is_constant = function.__closure__ is None and all(map(natives.is_worth_keeping, defaults))
+        self._functions[id(function.__code__)].append(node)
+        if id(function.__code__) in self._code_run or kernels.is_launch(function):
+            self._enter(node)
+        for name in (*_FUNCTION_PARTS, *_FUNCTION_NAMES * (not node.is_constant)):
+            self._when_used(name, functools.partial(self._get_member, node, types.FunctionType, name))
 
     def _describe_builtin(self, node: Node, function: Any) -> None:
         node.is_constant = True
@@ -363,6 +389,8 @@ class State:
             self._read(node, Op.OP_ITEMS, "", plain.__iter__(value), is_fixed=plain is tuple)  # type: ignore[arg-type]
         elif type(value) in (set, frozenset, collections.deque):
             self._get(node, "", tuple)
+            if base is collections.deque:
+                self._get_member(node, base, "maxlen", is_fixed=True)
         elif base is types.CellType:
             contents = get_or_absent(cell_contents, value)
             self._read(node, Op.OP_CELL, "", [contents], setter=types.CellType.cell_contents.__set__)  # type: ignore[attr-defined]

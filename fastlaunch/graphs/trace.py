@@ -28,6 +28,8 @@ class Storage:
     """The call allocated it."""
     offsets_matter: bool = False
     """The call has used an offset from the start of the storage."""
+    has_other_versions: bool = False
+    """The call has taken `.data`, which counts its versions apart."""
 
 
 class View(NamedTuple):
@@ -240,6 +242,8 @@ class Trace:
             if name in operators.OFFSET_QUERIES:
                 self.view_of(call.tensors[0]).storage.offsets_matter = True
             return
+        if name == "data":
+            views[0].storage.has_other_versions = True
         outputs = tensors_in(result)
         if any(output.grad_fn is not None and not any(output is given for given in call.tensors) for output in outputs):
             raise Refusal("autograd is recording")

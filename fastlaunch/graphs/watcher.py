@@ -1,10 +1,12 @@
 """Follows one real call: its Python goes to the State, and its GPU work to the Trace. The call itself is not changed."""
 
 import builtins
+import collections
 import functools
 import gc
 import importlib.util
 import inspect
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -22,9 +24,10 @@ from fastlaunch.graphs.reasons import Refusal, describe_error, package_of, place
 from fastlaunch.graphs.state import State
 from fastlaunch.graphs.trace import Trace
 
-FOLLOWED: set[types.CodeType] = set()
+FOLLOWED: set[types.CodeType] = set(modules.FOLLOWED_CODE)
 """Code of fastlaunch's that is followed like the user's."""
 _REAL_BUILTINS = {name: getattr(builtins, name) for name in bytecode.SPIED_BUILTINS}
+_FIELD_ATTRIBUTES = re.compile(r"\.([^\W\d]\w*)(?=[^{]*[}{])")
 # The core calls these to launch what cannot be replayed.
 _COLD_PATHS = {
     "run": "a kernel is being tuned",
@@ -71,6 +74,7 @@ class Watcher(EventSource):
         self.refusal: Refusal | None = None
         self.flag_groups: set[str] = set()
         """The groups of torch's flags that the call has read."""
+        self.asks_abstract_classes = False
         self._mode, self._mode_depth = _Mode(self), 0
         self._to_do: dict[tuple[int, int], dict[int, Use]] = {}  # by the ids of the code and its globals
         self._known_code: dict[int, types.CodeType] = {}  # that has run, or is defined by code that has
@@ -150,6 +154,8 @@ class Watcher(EventSource):
             return self._enter_custom_operator(frame)
         if context != "call":
             raise Refusal(f"torch calls back into {code.co_name}", (code.co_filename, frame.f_lineno))
+        if code is inspect.signature.__code__:
+            self.state.use_signature(frame.f_locals["obj"])
         if code in self._trusted or code is inspect.signature.__code__ or torch_internals.tags_new_module(code):
             self._contexts.append("trusted")
             return None, self._contexts.pop
@@ -157,6 +163,7 @@ class Watcher(EventSource):
         if code.co_filename == "<fastlaunch>" or code is self._spies["id"].__code__:
             return None
         if code in modules.PASSING_CODE:
+            self.state.use_attribute("_graph_original", None)
             return self.state.use_attribute("forward", None)
         if package == "fastlaunch" and code not in FOLLOWED:
             return _enter_own_code(code)
@@ -254,6 +261,8 @@ class Watcher(EventSource):
         subject = args[0] if args else None
         if function in ("getattr", "hasattr", "setattr", "delattr"):
             name = args[1] if len(args) > 1 else None
+            if type(subject) is collections.OrderedDict and not hasattr(collections.OrderedDict, str(name)):
+                raise Refusal(f"it calls {function}() on an OrderedDict")
             if name == "__dict__":
                 self.state.open(subject)
             elif type(subject) is types.ModuleType and name in vars(subject):
@@ -280,6 +289,10 @@ class Watcher(EventSource):
     def _check_native(self, function: Any) -> Callable[[], None] | None:
         if natives.is_harmless_function(function):
             self.flag_groups |= torch_internals.flag_groups(function.__name__)
+            self.asks_abstract_classes |= function.__module__ == "_abc"
+            if function.__name__ in ("format", "format_map") and isinstance(function.__self__, str):
+                for name in _FIELD_ATTRIBUTES.findall(function.__self__):
+                    self.state.use_attribute(name, None)
             return None
         if not torch_internals.is_operator(function):
             raise Refusal(f"it calls {natives.name_of(function)}, which is native code")

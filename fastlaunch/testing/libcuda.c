@@ -144,3 +144,8 @@ int cuGetProcAddress_v2(const char *name, void **out, int version, word flags, i
     if (found) *found = *out == NULL;
     return SUCCESS;
 }
+
+/* The driver exports the current forms of these under versioned names. */
+extern __typeof__(cuEventDestroy) cuEventDestroy_v2 __attribute__((alias("cuEventDestroy")));
+extern __typeof__(cuGraphExecKernelNodeSetParams) cuGraphExecKernelNodeSetParams_v2
+    __attribute__((alias("cuGraphExecKernelNodeSetParams")));

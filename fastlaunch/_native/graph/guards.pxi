@@ -22,6 +22,7 @@ cpdef enum Op:
     OP_ITEMS  # the list or tuple has `count` items; gives them
     OP_CELL  # gives the contents, or ABSENT
     OP_FUNCTION  # has the operand as its code; gives its globals, defaults, keyword defaults and closure
+    OP_BASES  # the class has the operand as its `__bases__`
     OP_GET  # gives `operand(object)`, which is native code
 
 
@@ -34,6 +35,8 @@ cpdef enum Role:
 cdef extern from "Python.h":
     ctypedef struct ObjectFields "PyObject":
         void* ob_type
+    ctypedef struct ClassFields "PyTypeObject":
+        PyObject* tp_bases
     ctypedef struct ListFields "PyListObject":
         PyObject** ob_item
     ctypedef struct CellFields "PyCellObject":
@@ -224,6 +227,8 @@ cdef int watch_words(Guards self, Guard* guard) except -1:
             watch_word(self, &(<ListFields*>value).ob_item)
         for i in range(guard.count):
             watch_word(self, items(value) + i)
+    elif guard.op == OP_BASES:
+        watch_word(self, &(<ClassFields*>value).tp_bases)
     elif guard.op == OP_CELL:
         watch_word(self, &(<CellFields*>value).ob_ref)
     elif guard.op == OP_FUNCTION:
@@ -293,6 +298,8 @@ cdef inline bint run_guard(Guards self, Guard* guard, Frame* frame) except -1:
         return value == self.registers[guard.count]
     elif guard.op == OP_TYPE:
         return <PyObject*>Py_TYPE(value) == guard.operand
+    elif guard.op == OP_BASES:
+        return (<ClassFields*>value).tp_bases == guard.operand
     elif guard.op == OP_ADDRESS:
         return <size_t>value == <object>guard.operand
     elif guard.op == OP_ITEMS:
