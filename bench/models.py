@@ -28,7 +28,7 @@ def llama(liger=True):
 
 
 def fla():
-    """Each kernel keeps only its first config, so that tuning takes no time and every contender runs the same binary."""
+    """Each kernel keeps only its first config, so tuning takes no time and every contender runs the same binary."""
     import triton
 
     models = pytest.importorskip("fla.models")

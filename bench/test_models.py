@@ -14,7 +14,7 @@ WARM_UPS, ROUNDS = 3, 7
 
 
 def compare(gpu, contenders, calls):
-    """Microseconds per call, completion included. A contender is (installed, what starts a request and gives its step)."""
+    """Microseconds per call, completion included. A contender is (installed, a function that gives its step)."""
     samples, outputs = {name: [] for name in contenders}, {}
     for _ in range(WARM_UPS + ROUNDS):
         for name, (installed, start) in contenders.items():

@@ -23,7 +23,7 @@ from cpython.tuple cimport PyTuple_New
 from cpython.type cimport PyType_IsSubtype
 from cpython.unicode cimport PyUnicode_DATA, PyUnicode_GET_LENGTH, PyUnicode_KIND
 from libc.stdint cimport INT32_MAX, INT32_MIN, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.stdlib cimport getenv, qsort
+from libc.stdlib cimport getenv
 from libc.string cimport memcmp, memcpy, memset, strcmp
 
 from fastlaunch._native.cpython cimport *  # no-cython-lint

@@ -96,14 +96,20 @@ GUARDS = {
     "events in a capture": ("submit/ordering.pxi", "return is_capturing(producer)", "return True", "captures"),
     "loaded divisibility": ("prepared/params.pxi", "unlikely(bits & self.mask)", "False", "loaded"),
     "read-only arrays": ("args/arrays.pxi", "|= pointer.read_only", "|= False", "arrays"),
-    "graph outside tensors": ("graph/graph.pxi", " and recording.is_valid(frame, grad)", "", "graphs"),
     "storage size": ("triton/ranges.pxi", "size <= INT32_MAX", "size <= INT32_MAX + <int64_t>1", "amd"),
     "range rule": ("triton/ranges.pxi", "text == NULL or last_text_is_true", "True", "amd"),
     "own range": ("args/tensor.pxi", 'type_lookup(cls, "ptr_range") != NULL or ', "", "amd"),
     "HIP's last error": ("driver/hip.pxi", "    hip.hipGetLastError()\n", "", "amd"),
-    "graph overlap": ("graph/graph.pxi", "    key_overlaps(frame, spans, count)\n", "", "graphs"),
-    "graph strides": ("graph/replay.pxi", "put_word(&frame.key, shape.strides[i])", "pass", "graphs"),
-    "graph failed update": ("graph/replay.pxi", "every = self.in_doubt", "every = False", "graphs"),
+    "graph guards": (
+        "graph/replay.pxi",
+        "if not guards_hold(self.guards, values, frame):",
+        "if guards_hold(self.guards, values, frame) and False:",
+        "graphs/",
+    ),
+    "graph overlap": ("graph/replay.pxi", " and are_apart(self, addresses)", "", "graphs/"),
+    "graph signature": ("graph/replay.pxi", "memcmp(words.data, expected, 8 * found.words) != 0", "False", "graphs/"),
+    "graph autograd": ("graphs/recorder.py", "and not tensor.is_leaf", "and False", "graphs/"),
+    "graph order": ("graphs/schedule.py", "before.update(readers.pop(place, ()))", "pass", "graphs/"),
 }
 HELPERS = """
 
@@ -122,7 +128,7 @@ def tests_pass(*files):
         "pytest",
         "--hip=gfx942" if files == ("amd",) else "--recording",
         "-x",
-        *(f"tests/test_{name}.py" for name in files),
+        *(f"tests/{name}" if name.endswith("/") else f"tests/test_{name}.py" for name in files),
     ]
     return subprocess.run(command, capture_output=True).returncode == 0
 

@@ -133,7 +133,8 @@ class Builder:
             return made
 
         awaited, side_lanes = {other for slot in slots for other in slot.waits}, {slot.lane for slot in slots} - {0}
-        start, marks, last_uses = mark(0), {}, self._last_uses()
+        start, last_uses = mark(0), self._last_uses()
+        marks: dict[int, capture.Mark] = {}
         for lane in side_lanes:
             start.hold_up(workspace.lanes[lane])
         users: dict[Region, dict[int, int]] = {}  # the last step on each lane
@@ -204,7 +205,7 @@ class Builder:
         except (Refusal, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            cause = f"{step.name} reads a tensor on the host, or cannot be captured for another reason: {describe_error(error)}"
+            cause = f"{step.name} reads a tensor on the host, or cannot be captured: {describe_error(error)}"
             raise Refusal(cause, step.place) from None
         layouts = [(tuple(out.shape), out.stride(), out.dtype) for out in outputs]
         if layouts != [(view.shape, view.strides, view.dtype) for view in step.results]:

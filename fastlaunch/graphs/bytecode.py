@@ -123,7 +123,7 @@ def _reflected_variables(code: types.CodeType, steps: Sequence[Step], at: int) -
         return code.co_varnames[:1] if (steps[at - 2].opname, steps[at - 2].argval) == ("LOAD_GLOBAL", "super") else ()
     first = _loaded_variables(steps[at + 1])
     is_whole_argument = len(first) == 2 or (
-        steps[at + 2].opname.startswith(_SIMPLE_LOADS) and steps[at + 3].opname.startswith(_SIMPLE_LOADS + ("CALL",))
+        steps[at + 2].opname.startswith(_SIMPLE_LOADS) and steps[at + 3].opname.startswith((*_SIMPLE_LOADS, "CALL"))
     )
     is_of_a_class = steps[at - 1].opname in ("LOAD_GLOBAL", "LOAD_DEREF") and "object" in steps[at - 1].argval
     return (*owner, *first[:1]) if is_whole_argument and first and (owner or is_of_a_class) else ()
@@ -166,7 +166,8 @@ def is_spied(access: Access) -> bool:
 @functools.lru_cache(maxsize=4096)
 def uses(code: types.CodeType) -> dict[int, Use]:
     """By offset."""
-    steps, found, follows_spy = _steps(code), {}, False
+    steps, follows_spy = _steps(code), False
+    found: dict[int, Use] = {}
     for at, step in enumerate(steps):
         access = _access(code, steps, at)
         accesses = (*[Access(Kind.AFTER_SPIED_LOAD)] * follows_spy, *filter(None, [access]))

@@ -103,7 +103,7 @@ def _is_counter(node: Node, key: Any, found: State) -> bool:
         return False
     cls = type(node.owner.value) if node.owner else object
     plain = torch.nn.Module if issubclass(cls, torch.nn.Module) else natives.native_base(cls)
-    return cls.__setattr__ is plain.__setattr__ and cls.__getattribute__ is plain.__getattribute__  # type: ignore[comparison-overlap]
+    return cls.__setattr__ is plain.__setattr__ and cls.__getattribute__ is plain.__getattribute__
 
 
 def _of_dict(node: Node, found: State) -> Iterator[Change]:

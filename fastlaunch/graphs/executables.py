@@ -48,7 +48,7 @@ class Executables:
         return built
 
     def _workspace_for(self, recording: Recording, stream: int, size: int) -> workspace.Workspace:
-        """A pool's blocks cannot be joined. So a much larger graph gets a new one, and the others are built again in it."""
+        """A pool's blocks cannot be joined. So a much larger graph gets a new one, and the others move there."""
         key = _launch.get_device(), stream
         found = self._workspaces.get(key)
         if stream == _PER_THREAD_STREAM or (found is None and len(self._workspaces) >= _MOST_STREAMS):

@@ -134,7 +134,7 @@ class Finisher:
         if base is collections.defaultdict:
             self._lines.append(f"{variable}.default_factory = {self.expression(value.default_factory)}")
         if base in _CONTAINERS:
-            self._fill(variable, cls, dict(base.items(value)) if issubclass(base, dict) else list(base.__iter__(value)))  # type: ignore[attr-defined]
+            self._fill(variable, cls, dict(base.items(value)) if issubclass(base, dict) else list(base.__iter__(value)))
         self._copy_attributes(value, variable)
         return variable
 

@@ -136,8 +136,8 @@ class Graph(Replayer):
         elif outcome.may_pass and site.failures < self._attempts:
             self.counters.misses += 1
         else:
-            self._give_up(site, str(outcome))
-            self.counters.left[site.reason] = self.counters.left.get(site.reason, 0) + 1
+            self._give_up(site, reason := str(outcome))
+            self.counters.left[reason] = self.counters.left.get(reason, 0) + 1
         return result
 
     def _keep(self, site: Site, recording: Recording) -> None:

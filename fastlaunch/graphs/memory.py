@@ -91,7 +91,9 @@ class Memory:
         address = view.storage.address + view.offset
         region = self.inputs[bisect.bisect(self._starts, address) - 1] if self.inputs else None
         if region is None or not region.address <= address <= region.address + region.size - view.span:
-            raise Refusal("it uses a tensor that it came by in a way that cannot be checked", step and step.place)
+            raise Refusal(
+                "it uses a tensor that it came by in a way that cannot be checked", step.place if step else None
+            )
         return region, address - region.address
 
     def regions_of(self, views: Iterable[View]) -> list[Region]:

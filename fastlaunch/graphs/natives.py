@@ -48,8 +48,8 @@ _CONSTANT_TYPE_NAMES = (
 
 _FUNCTIONS = {
     "builtins": """
-        abs all any ascii bin callable chr divmod format hex isinstance issubclass iter len max min next oct ord pow repr
-        round sorted sum
+        abs all any ascii bin callable chr divmod format hex isinstance issubclass iter len max min next oct ord pow
+        repr round sorted sum
     """,
     "_abc": "_abc_instancecheck _abc_subclasscheck",
     "_collections": "_count_elements",
@@ -66,6 +66,7 @@ _CLASSES = ("partial", "_lru_cache_wrapper", "itemgetter", "ContextVar", "Token"
 _REFLECTIVE_METHODS = ("__reduce__", "__reduce_ex__", "__getstate__", "__dir__", "__subclasses__", "__sizeof__")
 _NATIVE_MEMBERS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _HEAP_TYPE = 1 << 9
+_memoize: Any = functools.cache  # whose annotations do not take a class for hashable
 
 
 def is_native_class(cls: type) -> bool:
@@ -78,13 +79,13 @@ def is_native_class(cls: type) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=1024)
-def native_base(cls: type) -> type:
+@_memoize
+def native_base(cls: type) -> Any:
     """The class that decides what an instance holds beside its attributes."""
     return next(base for base in cls.__mro__ if base.__name__ != "Generic" and is_native_class(base))
 
 
-@functools.lru_cache(maxsize=1024)
+@_memoize
 def slots_of(cls: type) -> list[Any]:
     members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
     return [member for member in members if type(member) is types.MemberDescriptorType]

@@ -106,7 +106,7 @@ class Recorder:
             return Refusal(f"recording it failed with {describe_error(error)}")
 
     def close(self) -> None:
-        """Let go of the user's objects now. The parts of a recorder refer to each other, and would wait for the collector."""
+        """Let go of the user's objects now. A recorder's parts form cycles, which would wait for the collector."""
         for part in (*self._state.nodes.values(), self._state, self):
             vars(part).clear()
         natives.forget_classes()
@@ -206,9 +206,9 @@ class Recorder:
         for change in found:
             if id(change.node.value) not in compiler.register_of:
                 raise Refusal("it changes an object that it came by in a way that cannot be checked", may_pass=True)
-        shared = (register for change in found if (register := compiler.register_of[id(change.node.value)]).lasts)
-        if (register := next(shared, None)) is not None and self._other_threads != _time_of_other_threads():
-            raise Refusal(f"{register.path or 'a global'} changes while other threads run", may_pass=True)
+        shared = [register for change in found if (register := compiler.register_of[id(change.node.value)]).lasts]
+        if shared and self._other_threads != _time_of_other_threads():
+            raise Refusal(f"{shared[0].path or 'a global'} changes while other threads run", may_pass=True)
 
     def _written_inputs(self, memory: Memory) -> list[Any]:
         """A tensor for each time that a version has gone up.
@@ -255,7 +255,8 @@ class Recorder:
             number = compiler.register_of[id(tensor)].number
             return number, region, offset, alignment, *storage, _launch.tensor_signature(tensor, alignment)
 
-        inputs, others = [], {id(tensor): tensor for tensor in touched}
+        inputs: list[tuple[Any, ...]] = []
+        others = {id(tensor): tensor for tensor in touched}
         for region in memory.inputs:
             pin_storage = region.storage.offsets_matter or (region.is_whole and bool(region.launches))
             for given in region.inputs:

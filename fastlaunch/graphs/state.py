@@ -57,7 +57,7 @@ _FUNCTION_NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 _CALLERS = (map, filter, itertools.starmap, functools.partial)  # no event tells what native function they call
 _WITH_ATTRIBUTES_ONLY = (object, types.SimpleNamespace, int, float, str)
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 cell_contents = operator.attrgetter("cell_contents")
 _LRU_CACHE = type(functools.cache(len))
 
@@ -393,7 +393,7 @@ class State:
                 self._get_member(node, base, "maxlen", is_fixed=True)
         elif base is types.CellType:
             contents = get_or_absent(cell_contents, value)
-            self._read(node, Op.OP_CELL, "", [contents], setter=types.CellType.cell_contents.__set__)  # type: ignore[attr-defined]
+            self._read(node, Op.OP_CELL, "", [contents], setter=types.CellType.cell_contents.__set__)
         elif base in _MEMBERS:
             for name in _MEMBERS[base]:
                 self._get_member(node, base, name, is_fixed=name != "__name__")

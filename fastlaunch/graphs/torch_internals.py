@@ -15,7 +15,8 @@ from fastlaunch import _launch, torch_private
 
 _C: Any = torch._C
 _REQUIRED = """
-    DisableTorchFunction _EnableTorchFunction _are_functorch_transforms_active _dispatch_keys _disabled_torch_function_impl
+    DisableTorchFunction _EnableTorchFunction _are_functorch_transforms_active _dispatch_keys
+    _disabled_torch_function_impl
     _dynamo.eval_frame.get_eval_frame_callback _dynamo.guards._empty_strided_cpu _dynamo.guards._empty_strided_cuda
     _get_function_stack_at _increment_version _is_any_autocast_enabled _is_torch_function_enabled _is_tracing
     _is_torch_function_all_disabled _jit_get_schemas_for_operator _len_torch_dispatch_stack _len_torch_function_stack
@@ -76,7 +77,7 @@ def _attach_tensor_reader() -> None:
         raise ValueError("its dispatch keys cannot be found")
     dense, *odd = (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in ["Dense", *_ODD_KEYS.split()])
     requires_grad = vars(torch.Tensor.__base__)["requires_grad"]
-    _launch.attach_torch_for_graphs(access[0], 8 * offsets[0], dense, sum(odd), *sizes, requires_grad)
+    _launch.attach_torch_for_graphs(access[0], 8 * offsets[0], dense, sum(odd), sizes[0], sizes[1], requires_grad)
 
 
 @functools.cache
@@ -352,7 +353,7 @@ def family_of(tensor: Any) -> int:
 
 
 def version_bumper() -> Callable[[Sequence[Any]], None]:
-    return _C._increment_version  # type: ignore[no-any-return]
+    return _C._increment_version
 
 
 def set_lazy_bits(tensor: Any, conjugate: bool, negative: bool) -> Any:
@@ -363,7 +364,7 @@ def set_lazy_bits(tensor: Any, conjugate: bool, negative: bool) -> Any:
 
 def allocator(device: Any) -> Callable[..., Any]:
     """`(shape, strides, dtype)`. Inductor's own code allocates with it, in half the time of `torch.empty_strided`."""
-    return getattr(_C._dynamo.guards, f"_empty_strided_{device.type}")  # type: ignore[no-any-return]
+    return getattr(_C._dynamo.guards, f"_empty_strided_{device.type}")
 
 
 # Memory pools and the device

@@ -266,6 +266,7 @@ class Trace:
         allocates = len(self.temporaries) > count
         if call.namespace == "aten" and not writes and operators.needs_no_step(name, len(views), allocates):
             return
+        arguments: Any
         if name in operators.FROM_HOST and not views:  # the copy from the host could not be captured
             function, arguments = torch.clone, ((outputs[0].clone(),), {})
         else:
@@ -323,7 +324,7 @@ class Trace:
             if tensor is not None and (view := self.view_of(tensor)).span:
                 step.pointers.append((parameter, view, address - view.storage.address - view.offset, is_map))
                 (step.reads if only_read.get(parameter) else step.writes).append(view)
-        step.is_barrier = step.is_wild or ttir.prints(ir) or _COOPERATIVE in packed.attribute_ids
+        step.is_barrier = step.is_wild or ttir.prints(ir or "") or _COOPERATIVE in packed.attribute_ids
         self._add(step)
 
 

@@ -1,4 +1,4 @@
-"""Follows one real call: its Python goes to the State, and its GPU work to the Trace. The call itself is not changed."""
+"""Follows one real call: its Python goes to the State, and its GPU work to the Trace. The call is not changed."""
 
 import builtins
 import collections
@@ -271,8 +271,9 @@ class Watcher(EventSource):
                 self.state.use_attribute(name, place_of(sys._getframe()))
         elif function == "vars":
             self.state.open(subject)
-        elif function == "id" or type(subject).__hash__ in (object.__hash__, torch.Tensor.__hash__):
-            if not self.state.pin(subject):
+        else:
+            uses_address = function == "id" or type(subject).__hash__ in (object.__hash__, torch.Tensor.__hash__)
+            if uses_address and not self.state.pin(subject):
                 raise Refusal(f"it calls {function}() on an object that it has made")
 
     # Native calls
@@ -284,7 +285,7 @@ class Watcher(EventSource):
             return self._push_mode
         callback = self.guarded(self._check_native, function)
         self._leave_if_refused()
-        return callback  # type: ignore[no-any-return]
+        return callback
 
     def _check_native(self, function: Any) -> Callable[[], None] | None:
         if natives.is_harmless_function(function):
@@ -348,7 +349,7 @@ def _enter_own_code(code: types.CodeType) -> bool:
 @functools.cache
 def why_unsupported() -> str | None:
     """Tries the interpreter's events and opcodes out on a function whose accesses are known."""
-    source = "def probe(box):\n    box.count += 1\n    return getattr(box, 'sp' + 'ied'.lower(), abs(box.value)) or box.unused"
+    source = "def probe(box):\n box.count += 1\n return getattr(box, 'SPIED'.lower(), abs(box.value)) or box.unused"
     namespace: dict[str, Any] = {}
     exec(source, namespace)
     state, box = State(), type("Box", (), {"count": 0, "value": 1})()

@@ -36,7 +36,7 @@ def lanes_for(device: int, stream: int) -> list[int]:
 
 
 class Workspace:
-    """Without CUDA in torch, which leaves launches on the recording driver. `size` is the bytes that it is meant for."""
+    """Without CUDA in torch, which leaves launches on the recording driver. `size` is the bytes it is meant for."""
 
     def __init__(self, device: int, stream: int, size: int) -> None:
         self.device, self.stream, self.size, self.lanes = device, stream, size, lanes_for(device, stream)

@@ -1,7 +1,7 @@
 # Hand the interpreter's events to a Python subclass, leaving out the many that it has no use for.
 #
 # Calls and returns are profile events. Instructions come from `sys.monitoring`, through `on_instruction`; before Python
-# 3.12 they are trace events. Later versions have those too, but lose them, or crash, when other threads run the same code.
+# 3.12 they are trace events. Later versions lose those, or crash, when other threads run the same code.
 
 cdef extern from "frameobject.h":
     """
@@ -86,7 +86,7 @@ cdef class EventSource:
 
     @property
     def is_complete(self):
-        """After `run`: whether every call that began has ended, and each frame with a dict reported its instructions."""
+        """After `run`: whether each call that began has ended, and each frame with a dict reported its instructions."""
         return len(self.states) == 1 and not self.has_missed_opcodes
 
     cdef int push(self, state, callback) except -1:

@@ -6,7 +6,7 @@
 #
 # A step is `stable` if its answer can change only with a watched dict, or with a few words of its object's memory, such
 # as the class or a cell's contents. While none of those has changed, stable steps are skipped and their registers keep
-# their values. A watched dict that a volatile step finds is an ANCHOR: if another turns up in its place, every step is run.
+# their values. A watched dict that a volatile step finds is an ANCHOR: if another takes its place, every step is run.
 
 cpdef enum Op:
     OP_SAME  # is the object in the register `count`
@@ -385,7 +385,8 @@ cdef bint run_dict_guard(Guards self, Guard* guard, PyObject* mapping) except -1
             count += 2
     else:
         while PyDict_Next(mapping, &position, &key, &value):
-            if Py_TYPE(key) == &PyUnicode_Type and <object>key in self.names and not is_part(<object>key, <object>value):
+            if Py_TYPE(key) == &PyUnicode_Type and <object>key in self.names and (
+                    not is_part(<object>key, <object>value)):
                 if count == guard.count or <str>key != <str>tuple_items(guard.operand)[count]:
                     return False
                 self.put(guard.out + count, value)

@@ -1,4 +1,4 @@
-# Tell whether a recording fits a call, and if so replay it: allocate its results, launch, and repeat its Python effects.
+# Tell whether a recording fits a call, and if so replay it: allocate its results, launch, and repeat its effects.
 
 # A tensor that the recorded call found. Inputs that overlap make up one region.
 cdef struct Input:

@@ -68,7 +68,8 @@ class Graphs(Streams):
         """In any order that the edges allow, and another on each launch, so that a missing edge shows."""
         self._device()
         nodes = dict(self.graphs[graph])
-        order, ready = graphlib.TopologicalSorter({handle: node.after for handle, node in nodes.items()}), []
+        order = graphlib.TopologicalSorter({handle: node.after for handle, node in nodes.items()})
+        ready: list[int] = []
         order.prepare()
         while order.is_active():
             ready += order.get_ready()
