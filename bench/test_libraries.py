@@ -36,7 +36,7 @@ def test_library_call(title, gpu, run_comparison):
     }
 
     skip = mock.patch.object(triton.KernelInterface, "__getitem__", lambda kernel, grid: lambda *args, **kwargs: None)
-    contenders["no launches"] = Contender(loop("call(*args)", scope), context=lambda: skip)
+    contenders["launches skipped"] = Contender(loop("call(*args)", scope), context=lambda: skip)
 
     if "chunked" in title:
         scope["graphed"] = fastlaunch.graph(call, strict=True)

@@ -63,7 +63,7 @@ def ensure_context(device: int) -> None:
 
 
 def _required(name: str) -> int:
-    """Not through `cuGetProcAddress`: after cuda-python has called that, a forked child crashes as it starts CUDA."""
+    """Not through `cuGetProcAddress`. Once that has given these, a forked child crashes as it starts CUDA."""
     function = getattr(ctypes.CDLL(presence.LIBRARY), _SYMBOLS.get(name, name), None)
     if function is None:
         raise RuntimeError(f"the CUDA driver has no {name}: fastlaunch needs a driver for CUDA 12.0 or later")

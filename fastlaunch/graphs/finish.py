@@ -60,7 +60,7 @@ class Finisher:
         elif isinstance(change, changes.Assignment):
             self._lines.append(f"{self._constant(change.read.setter)}({target}, {self.expression(change.value)})")
         elif isinstance(change, changes.Refill):
-            self._lines.append(f"{self._constant(base.clear)}({target})")  # type: ignore[attr-defined]
+            self._lines.append(f"{self._constant(base.clear)}({target})")
             self._fill(target, type(node.value), change.contents)
         elif change.value is ABSENT:
             self._lines.append(f"del {target}[{self.expression(change.key)}]")

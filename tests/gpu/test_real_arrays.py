@@ -33,6 +33,8 @@ def test_example(gpu, python, example):
         "cupy" in example and not importlib.util.find_spec("cupy")
     ):
         pytest.skip("needs nvcc or CuPy")
+    if example == "decoding":
+        pytest.importorskip("transformers")
     without_torch = "import torch" not in (EXAMPLES / f"{example}.py").read_text()
     source = (
         f"import kernels, runpy; {'kernels.hide_torch(); ' * without_torch}runpy.run_path('{EXAMPLES / example}.py')"

@@ -122,7 +122,7 @@ def test_the_largest_parts_are_replayed_where_the_whole_cannot_be():
     counts = {name.partition("Decoder.")[2]: found for name, found in fastlaunch.stats().items()}
     replayed = {name for name, found in counts.items() if found.fast} - {"layers.*.attention: rotate()"}
     assert replayed == {"layers.*.mlp", "layers.*.attention.norm"}
-    assert counts["layers.*.attention: rotate()"].fast or python_private.INLINES_CALLS
+    assert python_private.INLINES_CALLS or counts["layers.*.attention: rotate()"].fast
     assert counts["layers.*"].launches < 20 and counts["layers.*.mlp"].fast > 40
 
 
