@@ -144,7 +144,7 @@ def test_costs_of_a_models_graph(title, gpu, note):
         from fastlaunch.graphs.modules import graph_of
 
         ((_, kept),) = graph_of(graphed)._kept()
-        values = graphed, step.ids, step.cache, True
+        values = model, step.ids, step.cache, True
         assert kept.fits(values)
         guards = statistics.median(seconds(lambda: [kept.fits(values) for _ in range(10)]) / 10 for _ in range(50))
     times = {"guards": guards, "replay, host": host, "recording": recording, "building": building}

@@ -63,7 +63,7 @@ class Kind(enum.IntEnum):
     IM2COL_DESCRIPTOR = 8
     DTYPE = 9
     ENUM = 10
-    LAYOUT = 11
+    RECORD = 11
     CUPY = 12
 
 class Reader(enum.IntEnum):
@@ -365,7 +365,8 @@ class Op(enum.IntEnum):
     OP_CELL = 11
     OP_FUNCTION = 12
     OP_BASES = 13
-    OP_GET = 14
+    OP_FIELD = 14
+    OP_GET = 15
 
 class Role(enum.IntEnum):
     ANCHOR = 1
@@ -375,6 +376,7 @@ class Role(enum.IntEnum):
 def attributes_of(owner: object) -> dict[str, Any]: ...
 def order_of(ordered: Any) -> tuple[Any, ...]: ...
 def parts_of(value: object) -> tuple[Any, ...] | None: ...
+def function_offsets() -> dict[str, int]: ...
 def is_part(name: object, value: object) -> bool: ...
 def is_same_value(value: object, expected: object) -> bool: ...
 def patch_parts(parts: list[Any], put: bool) -> None: ...

@@ -130,7 +130,7 @@ def test_constexprs_of_any_kind(driver):
         size: int
 
     values = [2, 3, 2**70, "relu", "é", "", None, 0.5, tl.float16, tl.int8, (1, (2, "a")), Colour.RED]
-    values += [Colour.BLUE, double, square, tl.constexpr(5), Settings(1), Settings(2), b"x"]
+    values += [Colour.BLUE, double, square, tl.constexpr(5), Settings(1), Settings(2), Settings((1, 2)), b"x"]
 
     def make():
         kernel = made_from("VALUE: tl.constexpr")

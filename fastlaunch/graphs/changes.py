@@ -81,6 +81,9 @@ def _of_read(node: Node, read: Read) -> Iterator[Change]:
     if read.op is Op.OP_ITEMS:
         if not _are_same(contents := list.copy(node.value), read.values):
             yield Refill(node, contents)
+    elif read.op is Op.OP_FIELD:
+        if not is_same(read.values[0], getattr(node.value, read.label[1:])):
+            raise Refusal(f"it changes the function {node.value.__qualname__}")
     elif read.op is Op.OP_FUNCTION:
         function = node.value
         if not _are_same(

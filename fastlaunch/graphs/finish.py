@@ -46,7 +46,9 @@ class Finisher:
             self._lines.append(f"{self._constant(torch_internals.version_bumper())}([{self._list(tensors)}])")
 
     def set_best_config(self, tuner: Any) -> None:
-        self._lines.append(f"{self.expression(tuner)}.best_config = {self._constant(tuner.best_config)}")
+        """Storing the same value again would count as a change of a watched dict."""
+        owner, config = self.expression(tuner), self._constant(tuner.best_config)
+        self._lines.append(f"if getattr({owner}, 'best_config', None) is not {config}: {owner}.best_config = {config}")
 
     def repeat(self, change: changes.Change) -> None:
         node = change.node

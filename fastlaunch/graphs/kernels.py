@@ -9,6 +9,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITCallable, JITFunction, KernelInterface
 
 from fastlaunch import _launch
+from fastlaunch.triton_backend import kinds
 
 if TYPE_CHECKING:
     from fastlaunch.graphs.state import Node, State
@@ -39,6 +40,8 @@ def describe(state: "State", node: "Node") -> None:
     elif node.attributes is not None and _is_argument(type(value)):
         state.reach(vars(value))
         state.use_attribute("data_ptr", None)
+    elif kinds.is_record(type(value)):
+        state.open(value)
 
 
 def is_launch(function: Any) -> bool:

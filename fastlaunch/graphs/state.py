@@ -53,8 +53,7 @@ _MEMBERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_FUNCTION_NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
-_FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
+_FUNCTION_OFFSETS = _launch.function_offsets()
 _CALLERS = (map, filter, itertools.starmap, functools.partial)  # no event tells what native function they call
 _WITH_ATTRIBUTES_ONLY = (object, types.SimpleNamespace, int, float, str)
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
@@ -350,8 +349,11 @@ class State:
         self._functions[id(function.__code__)].append(node)
         if id(function.__code__) in self._code_run or kernels.is_launch(function):
             self._enter(node)
-        for name in (*_FUNCTION_PARTS, *_FUNCTION_NAMES * (not node.is_constant)):
-            self._when_used(name, functools.partial(self._get_member, node, types.FunctionType, name))
+        for name in _FUNCTION_OFFSETS:
+            self._when_used(name, functools.partial(self._get_field, node, name))
+
+    def _get_field(self, node: Node, name: str) -> None:
+        self._read(node, Op.OP_FIELD, f".{name}", [getattr(node.value, name)], operand=_FUNCTION_OFFSETS[name])
 
     def _describe_builtin(self, node: Node, function: Any) -> None:
         node.is_constant = True

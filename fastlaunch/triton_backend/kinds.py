@@ -5,6 +5,7 @@ import enum
 import functools
 import sys
 from collections.abc import Hashable
+from typing import Any
 
 import triton.language as tl
 from triton.runtime.jit import JITCallable, TensorWrapper
@@ -13,6 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from fastlaunch import _launch, torch_private
 from fastlaunch._launch import Kind, Pointer, Reader
 
+_ARRAY_MEMBERS = ("data_ptr", "__dlpack__", "__cuda_array_interface__", "__array_interface__", "__getattr__")
 _GLUON = "triton.experimental.gluon.nvidia.hopper"
 
 
@@ -39,6 +41,17 @@ def _reader_of(cls: type) -> Reader:
     return Reader.DTYPE_READER if _is_subclass(cls, "torch", "dtype") else Reader.NO_READER
 
 
+def is_record(cls: Any) -> bool:
+    """Whether it is a frozen dataclass whose repr shows all of its fields and nothing else, and is no array."""
+    shown = getattr(getattr(vars(cls).get("__repr__"), "__wrapped__", None), "__code__", None)
+    if "__dataclass_fields__" not in vars(cls) or shown is None or shown.co_filename != "<string>":
+        return False
+    names = [field.name for field in dataclasses.fields(cls) if field.repr and field.compare]
+    is_array = any(hasattr(cls, name) or name in names for name in _ARRAY_MEMBERS)
+    settings = cls.__dataclass_params__
+    return settings.frozen and settings.eq and names == list(cls.__dataclass_fields__) and not is_array
+
+
 def _kind_of(cls: type, reader: Reader) -> Kind:
     if reader == Reader.TORCH_READER and torch_private.is_plain_tensor(cls):
         return Kind.TENSOR
@@ -60,7 +73,9 @@ def _kind_of(cls: type, reader: Reader) -> Kind:
     if _is_subclass(cls, _GLUON, "TensorDescriptor"):
         return Kind.GLUON_DESCRIPTOR
     if dataclasses.is_dataclass(cls) and cls.__module__.startswith("triton.") and cls.__module__.endswith("_layouts"):
-        return Kind.LAYOUT
+        return Kind.RECORD
+    if is_record(cls):
+        return Kind.RECORD
     return Kind.CUPY if cls is getattr(sys.modules.get("cupy"), "ndarray", None) else Kind.OTHER
 
 
@@ -69,4 +84,5 @@ def classify(value: object) -> tuple[Kind, Hashable, Reader]:
     cls = type(value)
     reader = _reader_of(cls)
     kind = _kind_of(cls, reader)
-    return kind, (kind, cls.__module__, cls.__qualname__, str(getattr(cls, "_fields", ""))), reader
+    fields = list(getattr(cls, "__dataclass_fields__", ())) if kind is Kind.RECORD else getattr(cls, "_fields", "")
+    return kind, (kind, cls.__module__, cls.__qualname__, str(fields)), reader

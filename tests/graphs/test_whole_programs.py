@@ -3,6 +3,7 @@
 import abc
 import collections
 import copy
+import dataclasses
 import functools
 import gc
 import inspect
@@ -13,6 +14,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
@@ -308,6 +311,27 @@ def test_stale(name, tmp_path):
         yield calls(step)
 
     check(program)
+
+
+@triton.jit
+def fill(out, SETTINGS: tl.constexpr):
+    tl.store(out + tl.arange(0, 8), SETTINGS.level)
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_the_fields_of_a_constexpr_are_guarded(slots):
+    settings = dataclasses.make_dataclass("Settings", ["level"], frozen=True, slots=slots)
+
+    @fastlaunch.graph
+    def step(out, given):
+        fill[(1,)](out, given)
+
+    out = floats(8)
+    fastlaunch.reset_stats()
+    for value in (1.0, 1.0, 1.0, 1.0, 1.0, 2.0):
+        replays = fastlaunch.stats(step).fast
+        step(out, settings(value))
+    assert fastlaunch.stats(step).fast == replays > 0
 
 
 def test_result_in_a_new_class():

@@ -228,7 +228,7 @@ cdef int key_object(Frame* frame, value, int depth) except -1:
     if info.kind == Kind.ENUM:
         key_held(frame, value._name_, depth)
         return key_held(frame, value._value_, depth)
-    if info.kind == Kind.LAYOUT:
+    if info.kind == Kind.RECORD:
         for name in <dict?>value.__dataclass_fields__:
             key_held(frame, getattr(value, name, None), depth + 1)
         return 0

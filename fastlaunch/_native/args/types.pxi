@@ -12,7 +12,7 @@ cpdef enum Kind:
     IM2COL_DESCRIPTOR
     DTYPE
     ENUM
-    LAYOUT  # one of Gluon's frozen dataclasses
+    RECORD  # a frozen dataclass that its fields identify, such as Gluon's layouts
     CUPY
 
 

@@ -23,6 +23,7 @@ cpdef enum Op:
     OP_CELL  # gives the contents, or ABSENT
     OP_FUNCTION  # has the operand as its code; gives its globals, defaults, keyword defaults and closure
     OP_BASES  # the class has the operand as its `__bases__`
+    OP_FIELD  # gives the object's pointer at the operand's offset, or None
     OP_GET  # gives `operand(object)`, which is native code
 
 
@@ -47,6 +48,10 @@ cdef extern from "Python.h":
         PyObject* func_defaults
         PyObject* func_kwdefaults
         PyObject* func_closure
+        PyObject* func_name
+        PyObject* func_qualname
+        PyObject* func_module
+        PyObject* func_doc
     PyObject* PyFunction_GET_GLOBALS(PyObject* function)
     PyObject* PyFunction_GET_DEFAULTS(PyObject* function)
     PyObject* PyFunction_GET_KW_DEFAULTS(PyObject* function)
@@ -93,6 +98,22 @@ cdef start_watching_guards():
         guard_watcher = PyDict_AddWatcher(guarded_dict_changed)
     except RuntimeError:  # see `start_watching`
         pass
+
+
+def function_offsets():
+    """Of some attributes of Python functions, for OP_FIELD."""
+    cdef FunctionFields fields
+    places = {
+        "__code__": <size_t>&fields.func_code,
+        "__defaults__": <size_t>&fields.func_defaults,
+        "__kwdefaults__": <size_t>&fields.func_kwdefaults,
+        "__name__": <size_t>&fields.func_name,
+        "__qualname__": <size_t>&fields.func_qualname,
+        "__module__": <size_t>&fields.func_module,
+        "__doc__": <size_t>&fields.func_doc,
+    }
+    cdef size_t start = <size_t>&fields
+    return {name: place - start for name, place in places.items()}
 
 
 cpdef bint is_part(name, value) noexcept:
@@ -229,6 +250,8 @@ cdef int watch_words(Guards self, Guard* guard) except -1:
             watch_word(self, items(value) + i)
     elif guard.op == OP_BASES:
         watch_word(self, &(<ClassFields*>value).tp_bases)
+    elif guard.op == OP_FIELD:
+        watch_word(self, <char*>value + small_int(guard.operand))
     elif guard.op == OP_CELL:
         watch_word(self, &(<CellFields*>value).ob_ref)
     elif guard.op == OP_FUNCTION:
@@ -307,6 +330,8 @@ cdef inline bint run_guard(Guards self, Guard* guard, Frame* frame) except -1:
             return False
         for i in range(guard.count):
             self.put(guard.out + i, items(value)[i])
+    elif guard.op == OP_FIELD:
+        self.put(guard.out, else_none((<PyObject**>(<char*>value + small_int(guard.operand)))[0]))
     elif guard.op == OP_CELL:
         found = PyCell_GET(value)
         self.put(guard.out, found if found != NULL else <PyObject*>absent)
