@@ -23,7 +23,7 @@ from fastlaunch.bench.env import BenchEnv
 
 BURST = 200
 _WARM_UP = 20  # after a change of contender, so that the interpreter specializes the loop again
-_OURS = ("fastlaunch", "prepared", "bound", "bound raw")  # they share the kernel's counts
+_OURS = ("fastlaunch", "prepared", "bound", "bound to addresses")  # they share the kernel's counts
 _files = itertools.count()
 
 
@@ -166,7 +166,7 @@ def raw(value):
 bound_raw = handle.bind((1,), *map(raw, [{arguments}]))
 """
         run_source(setup, self.namespace)
-        statements = {"prepared": f"handle[(1,)]({arguments})", "bound": "bound()", "bound raw": "bound_raw()"}
+        statements = {"prepared": f"handle[(1,)]({arguments})", "bound": "bound()", "bound to addresses": "bound_raw()"}
         self.contenders |= {name: Contender(loop(statement, self.namespace)) for name, statement in statements.items()}
 
     def check(self) -> None:

@@ -6,23 +6,13 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from fastlaunch import python_private, torch_private
 from fastlaunch.gpu import presence
-from fastlaunch.graphs.plain import NotReplayable, PlainGraph
+from fastlaunch.graphs.plain import Graph, NotReplayable, PlainGraph
 
 if TYPE_CHECKING:
     import torch
 
-    from fastlaunch.graphs.functions import Graph
-
 __all__ = ["Graph", "NotReplayable", "graph"]
 _Module = TypeVar("_Module", bound="torch.nn.Module")
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Graph":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from fastlaunch.graphs.functions import Graph  # imports torch
-
-    return Graph
 
 
 def why_plain() -> str | None:
@@ -44,9 +34,9 @@ def why_plain() -> str | None:
 @overload
 def graph(function: _Module, /, *, strict: bool = False, max_recordings: int = 64) -> _Module: ...
 @overload
-def graph(function: Callable[..., Any], /, *, strict: bool = False, max_recordings: int = 64) -> "Graph": ...  # type: ignore[overload-cannot-match]  # where torch has no types
+def graph(function: Callable[..., Any], /, *, strict: bool = False, max_recordings: int = 64) -> Graph: ...  # type: ignore[overload-cannot-match]  # where torch has no types
 @overload
-def graph(*, strict: bool = False, max_recordings: int = 64) -> Callable[[Callable[..., Any]], "Graph"]: ...
+def graph(*, strict: bool = False, max_recordings: int = 64) -> Callable[[Callable[..., Any]], Graph]: ...
 def graph(function: Any = None, /, *, strict: bool = False, max_recordings: int = 64) -> Any:
     """Make each call of a function or a `torch.nn.Module` one launch of a CUDA graph.
 
@@ -66,6 +56,6 @@ def graph(function: Any = None, /, *, strict: bool = False, max_recordings: int 
     reason = why_plain()
     if reason is not None:
         return PlainGraph(function, strict, reason)
-    from fastlaunch.graphs.functions import Graph
+    from fastlaunch.graphs.functions import FunctionGraph
 
-    return Graph(function, strict, max_recordings)
+    return FunctionGraph(function, strict, max_recordings)

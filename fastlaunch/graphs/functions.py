@@ -1,4 +1,4 @@
-"""`Graph`: when to record a call, when to build its CUDA graph, and when to give up."""
+"""`FunctionGraph`: when to record a call, when to build its CUDA graph, and when to give up."""
 
 import contextlib
 import functools
@@ -22,9 +22,8 @@ _NEVER = 1 << 62
 TOO_MANY = "its arguments or outside tensors keep changing"
 
 
-class Graph(Replayer):
-    """Made by `graph`. Call it as you would the function."""
-
+@plain.Graph.register
+class FunctionGraph(Replayer):
     _attempts = 3
     """Recordings in a row that no later call fits, before a site is given up."""
     _first_pause = 32
@@ -45,14 +44,14 @@ class Graph(Replayer):
         self.stats_name = name or plain.stats_name_of(function)
         self._settings = function, strict, max_recordings
         self._executables = executables or Executables()
-        self._of_instances: dict[int, Graph] = {}
+        self._of_instances: dict[int, FunctionGraph] = {}
         counting.graph_names.add(self.stats_name)
         warm_ups = max(warm_ups, 3 * counting.is_timing)
         super().__init__(function, counting.counters_for(self), strict, warm_ups, strangers or max_recordings)
         self.credit = self._full_credit = 2.0 * COST * max_recordings
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return plain.global_name_of(self) or (Graph, self._settings)
+        return plain.global_name_of(self) or (FunctionGraph, self._settings)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, each instance gets a graph of its own, which does not keep it alive."""
@@ -61,7 +60,7 @@ class Graph(Replayer):
         key, graphs = id(instance), self._of_instances
         if key not in graphs and type(instance).__weakrefoffset__:
             weakref.finalize(instance, graphs.pop, key, None).atexit = False
-            graphs[key] = Graph(*self._settings, executables=self._executables)
+            graphs[key] = FunctionGraph(*self._settings, executables=self._executables)
         return types.MethodType(graphs.get(key, self), instance)
 
     @property

@@ -13,7 +13,7 @@ from fastlaunch import _launch
 from fastlaunch._launch import Site
 from fastlaunch.graphs import torch_internals, watcher
 from fastlaunch.graphs.executables import Executables
-from fastlaunch.graphs.functions import COST, Graph
+from fastlaunch.graphs.functions import COST, FunctionGraph
 from fastlaunch.graphs.reasons import package_of
 
 _STRANGERS = 3  # calls in a row with new shapes, after which they count as changing
@@ -36,7 +36,7 @@ def _functions_named_by(forward: Any) -> list[Any]:
     return [found for found in named if inspect.isfunction(found) and package_of(found.__code__.co_filename) is None]
 
 
-class Part(Graph):
+class Part(FunctionGraph):
     """The graph of a function, or of a submodule's calls, hooks included. It does not keep the submodule alive."""
 
     _attempts, _first_pause = 2, 1024
@@ -131,7 +131,7 @@ class Parts:
                 yield Part(child, path, self)
 
 
-class ModuleGraph(Graph):
+class ModuleGraph(FunctionGraph):
     """The graph of a module's `forward`."""
 
     _attempts, _first_pause = 2, 512

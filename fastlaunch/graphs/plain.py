@@ -1,5 +1,6 @@
-"""What `graph` gives where the core cannot run. Neither needs torch."""
+"""The public classes of graphs, and what `graph` gives where the core cannot run. None of it needs torch."""
 
+import abc
 import functools
 import sys
 import types
@@ -11,6 +12,22 @@ from fastlaunch import counting
 
 class NotReplayable(RuntimeError):
     """A graph with `strict=True` would have had to call its function plainly. The call has done nothing."""
+
+
+class Graph(abc.ABC):
+    """Made by `graph`. Call it as you would the function."""
+
+    @abc.abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    @property
+    @abc.abstractmethod
+    def recordings(self) -> int:
+        """How many are kept."""
+
+    @abc.abstractmethod
+    def release(self) -> None:
+        """Drop every recording, and give its memory back."""
 
 
 def refuse(name: str, reason: str) -> NoReturn:
@@ -30,7 +47,7 @@ def global_name_of(graph: Any) -> str | None:
     return name if found is graph else None
 
 
-class PlainGraph:
+class PlainGraph(Graph):
     recordings = 0
 
     def __init__(self, function: Callable[..., Any], strict: bool, reason: str, name: str | None = None) -> None:

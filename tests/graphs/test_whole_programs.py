@@ -250,7 +250,7 @@ def decorated(x):
 
 def test_pickle_a_decorated_function(monkeypatch):
     monkeypatch.setitem(globals(), "decorated", fastlaunch.graph(decorated))
-    assert pickle.loads(pickle.dumps(decorated)) is decorated
+    assert pickle.loads(pickle.dumps(decorated)) is decorated and isinstance(decorated, fastlaunch.Graph)
 
 
 # Stale values

@@ -66,13 +66,13 @@ cdef class Site(Entry):
 
 
 cdef class Replayer(Callable):
-    """The base of `Graph`. `warm_ups` calls of each site are made plainly, and `strangers` new sites may come in a row.
+    """The base of `FunctionGraph`. Each site's first `warm_ups` calls are plain. `strangers` new sites may come in a row.
 
     `fallback` is called in place of the function when there is a reason not to replay.
     """
 
     cdef public object fallback
-    cdef public double credit  # in replays; see `Graph`
+    cdef public double credit  # in replays; see `FunctionGraph`
     cdef readonly Counters counters
     cdef bint strict
     cdef Table table
