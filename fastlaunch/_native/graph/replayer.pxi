@@ -66,7 +66,7 @@ cdef class Site(Entry):
 
 
 cdef class Replayer(Callable):
-    """The base of `FunctionGraph`. Each site's first `warm_ups` calls are plain. `strangers` new sites may come in a row.
+    """The base of `FunctionGraph`. A site begins with `warm_ups` plain calls. `strangers` new ones may come in a row.
 
     `fallback` is called in place of the function when there is a reason not to replay.
     """
