@@ -16,8 +16,9 @@ def warn_once(reason: str) -> None:
     warnings.warn(f"fastlaunch is off: {reason}", RuntimeWarning, stacklevel=4)
 
 
-def summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".partition("\n")[0]
+def summary(error: BaseException, most: int | None = None) -> str:
+    """Its class, and at most that many characters of its first line."""
+    return f"{type(error).__name__}: " + str(error).partition("\n")[0][:most]
 
 
 def blame(error: Exception, kernel: str, parameter: str | None = None, *, grid: bool = False) -> Exception:

@@ -60,6 +60,7 @@ class Builder:
             *self._copies([region for region in placement.copied if region.is_written], gathers=False),
         ]
         self._uses = [self._buffered_regions(step) for step in self._steps]
+        self._last_uses = {region: at for at, regions in enumerate(self._uses) for region in regions}
         self._launches: list[tuple[Packed, int]] = []
         self._patches: list[tuple[int, int, int, int, bool]] = []
 
@@ -83,13 +84,10 @@ class Builder:
         """Of the workspace, if the steps run one after another."""
         growth = [0] * (len(self._steps) + 1)
         first = {region: at for at, regions in reversed(list(enumerate(self._uses))) for region in regions}
-        for region, last in self._last_uses().items():
+        for region, last in self._last_uses.items():
             growth[first[region]] += region.size
             growth[last + 1] -= region.size
         return max(itertools.accumulate(growth))
-
-    def _last_uses(self) -> dict[Region, int]:
-        return {region: at for at, regions in enumerate(self._uses) for region in regions}
 
     def _task(self, step: Step) -> schedule.Task:
         def places(views: list[View]) -> frozenset[Hashable]:
@@ -103,7 +101,7 @@ class Builder:
     def build(self, workspace: Workspace) -> Executable:
         if not self._steps:
             return Executable(0, workspace.stream, self._fixed, [], [], None)
-        is_small = sum(region.size for region in self._last_uses()) <= _MOST_BYTES_FOR_LANES * len(self._steps)
+        is_small = sum(region.size for region in self._last_uses) <= _MOST_BYTES_FOR_LANES * len(self._steps)
         slots = schedule.schedule(list(map(self._task, self._steps)), len(workspace.lanes) if is_small else 1)
         blas_lanes = {slot.lane for step, slot in zip(self._steps, slots, strict=True) if _uses_blas(step)}
         with contextlib.ExitStack() as stack:
@@ -133,7 +131,7 @@ class Builder:
             return made
 
         awaited, side_lanes = {other for slot in slots for other in slot.waits}, {slot.lane for slot in slots} - {0}
-        start, last_uses = mark(0), self._last_uses()
+        start = mark(0)
         marks: dict[int, capture.Mark] = {}
         for lane in side_lanes:
             start.hold_up(workspace.lanes[lane])
@@ -151,7 +149,7 @@ class Builder:
                 self._capture_step(step, self._uses[at], workspace, slot.lane)
                 for region in self._uses[at]:
                     users.setdefault(region, {})[slot.lane] = at
-                    if last_uses[region] == at:
+                    if self._last_uses[region] == at:
                         finished[self._buffers[region].lane].append(region)
                 if at in awaited:
                     marks[at] = mark(slot.lane)

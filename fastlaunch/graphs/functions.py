@@ -135,8 +135,8 @@ class FunctionGraph(Replayer):
         elif outcome.may_pass and site.failures < self._attempts:
             self.counters.misses += 1
         else:
-            self._give_up(site, reason := str(outcome))
-            self.counters.left[reason] = self.counters.left.get(reason, 0) + 1
+            self._give_up(site, str(outcome))
+            self.counters.leave(str(outcome))
         return result
 
     def _keep(self, site: Site, recording: Recording) -> None:
@@ -168,7 +168,8 @@ def why_not_now() -> str | None:
     torch = torch_private.imported()
     if torch.version.hip is not None:
         return "torch is built for AMD GPUs"
-    if not torch.cuda.is_initialized() and not (torch_private.with_cuda() is None and _launch.is_connected()):
+    is_connected = _launch.connected_vendor() == _launch.Vendor.NVIDIA
+    if not torch.cuda.is_initialized() and not (torch_private.with_cuda() is None and is_connected):
         return "torch has not used CUDA"
     api.start()
     device.current()

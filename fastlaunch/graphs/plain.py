@@ -55,12 +55,12 @@ class PlainGraph(Graph):
         self.stats_name = name or stats_name_of(function)
         self._function, self._strict, self._reason = function, strict, reason
         counting.graph_names.add(self.stats_name)
-        self._left = counting.counters_for(self).left
+        self._counters = counting.counters_for(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._strict:
             refuse(self.stats_name, self._reason)
-        self._left[self._reason] = self._left.get(self._reason, 0) + 1
+        self._counters.leave(self._reason)
         return self._function(*args, **kwargs)
 
     def __reduce__(self) -> str | tuple[Any, ...]:

@@ -6,6 +6,8 @@ import sys
 import sysconfig
 import types
 
+from fastlaunch import errors
+
 Place = tuple[str, int]  # a file and a line
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -39,4 +41,4 @@ def place_of(frame: types.FrameType | None) -> Place | None:
 
 
 def describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: " + str(error).partition("\n")[0][:200]
+    return errors.summary(error, 200)

@@ -229,11 +229,11 @@ class Recorder:
         }
         bumps = []
         for region in memory.regions_of(self._trace.version_bumps):
-            for tensor in [tensor for tensor in written.get(region, ()) if left[torch_internals.family_of(tensor)] > 0][
-                :1
-            ]:
-                left[torch_internals.family_of(tensor)] -= 1
-                bumps.append(tensor)
+            for tensor in written.get(region, ()):
+                if left[family := torch_internals.family_of(tensor)] > 0:
+                    left[family] -= 1
+                    bumps.append(tensor)
+                    break
         return bumps + [members[family] for family, count in left.items() for _ in range(count)]
 
     def _guarded_flags(self) -> list[tuple[Any, Any]]:

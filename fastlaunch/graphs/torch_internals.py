@@ -77,7 +77,7 @@ def _attach_tensor_reader() -> None:
         raise ValueError("its dispatch keys cannot be found")
     dense, *odd = (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in ["Dense", *_ODD_KEYS.split()])
     requires_grad = vars(torch.Tensor.__base__)["requires_grad"]
-    _launch.attach_torch_for_graphs(access[0], 8 * offsets[0], dense, sum(odd), sizes[0], sizes[1], requires_grad)
+    _launch.attach_torch_for_graphs(8 * offsets[0], dense, sum(odd), sizes[0], sizes[1], requires_grad)
 
 
 @functools.cache
@@ -183,13 +183,9 @@ MODE_QUERIES = frozenset(
 
 def flag_groups(getter: str) -> set[str]:
     """The groups of flags that a call of this function of torch's may read."""
-    return (
-        {"blas", "cudnn"}
-        if getter == "_get_fp32_precision_getter"
-        else {_GROUP_OF[getter]}
-        if getter in _GROUP_OF
-        else set()
-    )
+    if getter == "_get_fp32_precision_getter":
+        return {"blas", "cudnn"}
+    return {_GROUP_OF[getter]} if getter in _GROUP_OF else set()
 
 
 def read_flags() -> dict[str, list[tuple[Getter, Any]]]:

@@ -40,10 +40,6 @@ def seconds_saved_by_replays():
     return saved_by_replays
 
 
-def is_connected():
-    return cuda_api().cuGraphLaunch != NULL
-
-
 cpdef bint has_hooks() except -1:
     refresh_process()
     return has_launch_hooks() or process_state().has_stages_hook

@@ -11,7 +11,6 @@ ctypedef int (*SizeGetter)(void*, int64_t*) noexcept
 
 
 cdef struct TensorReader:
-    Py_ssize_t object_offset  # of the pointer to the C++ tensor, in the Python object
     Py_ssize_t keys_offset  # of the dispatch keys, in the C++ tensor
     uint64_t dense_key  # among them, if the tensor has plain storage
     uint64_t odd_keys  # any of which says that it has not
@@ -30,13 +29,13 @@ cdef TensorReader tensor_reader
 cdef object requires_grad_getter, tensor_base
 
 
-def attach_torch_for_graphs(Py_ssize_t object_offset, Py_ssize_t keys_offset, uint64_t dense_key, uint64_t odd_keys,
-                            size_t storage_offset, size_t storage_size, getter):
-    """The two addresses are C functions of torch's, and `getter` is its C getter of `requires_grad`."""
+def attach_torch_for_graphs(Py_ssize_t keys_offset, uint64_t dense_key, uint64_t odd_keys, size_t storage_offset,
+                            size_t storage_size, getter):
+    """After `attach_torch`. The two addresses are C functions of torch's; `getter` is that of `requires_grad`."""
     global requires_grad_getter, tensor_base
     if Py_TYPE(<PyObject*>getter) != &PyGetSetDescr_Type:
         raise TypeError("Tensor.requires_grad is not torch's own")
-    tensor_reader.object_offset, tensor_reader.keys_offset = object_offset, keys_offset
+    tensor_reader.keys_offset = keys_offset
     tensor_reader.dense_key, tensor_reader.odd_keys = dense_key, odd_keys
     tensor_reader.storage_offset, tensor_reader.storage_size = <SizeGetter>storage_offset, <SizeGetter>storage_size
     requires_grad_getter, tensor_base = getter, getter.__objclass__
@@ -48,7 +47,7 @@ cdef inline bint is_tensor(PyObject* value) noexcept:
 
 cdef inline uint64_t dispatch_keys(PyObject* tensor) noexcept:
     """They say whether it is sparse, conjugate, negative, made in inference mode, a wrapper and the like."""
-    cdef char* implementation = (<char**>(<char*>tensor + tensor_reader.object_offset))[0]
+    cdef char* implementation = (<char**>tensor_handle(tensor))[0]
     return (<uint64_t*>(implementation + tensor_reader.keys_offset))[0]
 
 
@@ -107,7 +106,7 @@ cdef inline bint put_signature(Words* words, PyObject* tensor, uint64_t alignmen
 cdef inline bint has_storage_of(PyObject* tensor, int64_t offset, int64_t size) noexcept:
     """`offset` is in elements, and `size` in bytes."""
     cdef int64_t found_offset = -1, found_size = -1
-    cdef void* handle = <char*>tensor + tensor_reader.object_offset
+    cdef void* handle = tensor_handle(tensor)
     tensor_reader.storage_offset(handle, &found_offset)
     tensor_reader.storage_size(handle, &found_size)
     return found_offset == offset and found_size == size

@@ -22,7 +22,7 @@ cdef class Counters:
     def __cinit__(self):
         self.left, self.causes = {}, {}
 
-    cdef leave(self, reason):
+    cpdef leave(self, reason):
         self.left[reason] = self.left.get(reason, 0) + 1
 
 
