@@ -33,11 +33,26 @@ int cuDriverGetVersion(int *out) {
     return status;
 }
 
-int cuTensorMapEncodeTiled(word map, word a, word b, word c, word d, word e, word f, word g, word h, word i, word j,
-                           word k) {
-    if (!recording_quiet) return ASK("cuTensorMapEncodeTiled", map, a, b, c, d, e, f, g, h, i, j, k);
-    memset((void *)map, 0, 128);
-    return SUCCESS;
+/* A caller may keep a map, so a quiet driver gives the real one too. It asks once for each geometry. */
+int cuTensorMapEncodeTiled(word *map, unsigned kind, unsigned rank, word address, word *extents, word *strides,
+                           unsigned *box, unsigned *steps, unsigned a, unsigned b, unsigned c, unsigned d) {
+    static struct { word geometry, map[16]; } known[251];
+    word geometry = (word)kind << 40 | (word)rank << 32 | a << 24 | b << 16 | c << 8 | d;
+    for (unsigned i = 0; i < rank && i < 5; i++)
+        geometry = (((geometry * 0x9E3779B1 + extents[i]) * 0x9E3779B1 + (i ? strides[i - 1] : 0)) * 0x9E3779B1
+                    + box[i]) * 0x9E3779B1 + steps[i];
+    if (recording_quiet && known[geometry % 251].geometry == geometry) {
+        memcpy(map, known[geometry % 251].map, 128);
+        map[0] = address;
+        return SUCCESS;
+    }
+    int status = ASK("cuTensorMapEncodeTiled", (word)map, kind, rank, address, (word)extents, (word)strides, (word)box,
+                     (word)steps, a, b, c, d);
+    if (status == SUCCESS) {
+        memcpy(known[geometry % 251].map, map, 128);
+        known[geometry % 251].geometry = geometry;
+    }
+    return status;
 }
 
 int cuTensorMapEncodeIm2col(word map, word a, word b, word c, word d, word e, word f, word g, word h, word i, word j,

@@ -289,15 +289,12 @@ cdef inline void* push_map(Packing* packing) noexcept:
 
 cdef inline int pack_descriptor(Packing* packing, descriptor, DescriptorLayout descriptor_layout) except -1:
     cdef DescriptorFields fields
-    cdef TensorMap* tensor_map
     cdef uint64_t address
     cdef int i
     base = descriptor_layout.read(descriptor, &fields)
     if descriptor_layout.mapped:
         device_address(packing, <PyObject*>base, True, &address)
-        tensor_map = <TensorMap*>push_map(packing)
-        descriptor_layout.fill(tensor_map, descriptor, &fields)
-        encode_map(tensor_map, address)
+        descriptor_layout.make_map(<TensorMap*>push_map(packing), descriptor, &fields, address)
     else:
         pack_pointer(packing, <PyObject*>base)
         for i in range(descriptor_layout.rank):

@@ -1,4 +1,4 @@
-# Encode TMA tensor maps. That is cheaper than looking one up, so every launch does it.
+# Encode TMA tensor maps. Each parameter keeps its last one: a larger cache would cost more than encoding does.
 
 cdef enum:
     MAP_STRIDE = 384  # sizeof(TensorMap), rounded up to keep the next one aligned
@@ -40,6 +40,9 @@ cdef class DescriptorLayout:
     """
 
     cdef Geometry fixed
+    cdef TensorMap last_map
+    cdef DescriptorFields last_fields  # that it was made from
+    cdef uint64_t last_address  # 0 if there is none
     cdef readonly int rank
     cdef bint mapped, has_tf32, fp4_padded, pass_padded_shape
 
@@ -59,7 +62,15 @@ cdef class DescriptorLayout:
 
     cdef inline object read(self, descriptor, DescriptorFields* fields):
         """Returns the base."""
-        cdef Descriptor found = fields_of(descriptor)[0]
+        cdef Descriptor* found = fields_of(descriptor)
+        if likely(found.base != NULL and found.padding == <PyObject*>"zero" and found.shape and found.strides
+                  and (found.tf32 == Py_False or not self.has_tf32)
+                  and self.rank == read_extents(found.shape, fields.shape) == read_extents(found.strides, fields.strides)):
+            fields.tf32 = fields.nan_padding = False
+            return <object>found.base
+        return self.read_any(descriptor, found[0], fields)
+
+    cdef object read_any(self, descriptor, Descriptor found, DescriptorFields* fields):
         if unlikely(not (found.base and found.shape and found.strides and found.padding)):
             memset(&found, 0, sizeof(found))  # asking for one could free the others
         base, shape = field(descriptor, found.base, "base"), field(descriptor, found.shape, "shape")
@@ -69,6 +80,17 @@ cdef class DescriptorLayout:
         read_ints(shape, "shape", self.rank, fields.shape)
         read_ints(strides, "strides", self.rank, fields.strides)
         return base
+
+    cdef inline int make_map(self, TensorMap* tensor_map, descriptor, DescriptorFields* fields,
+                             uint64_t address) except -1:
+        if address == self.last_address != 0 and are_same_fields(fields, &self.last_fields, self.rank):
+            tensor_map[0] = self.last_map
+            return 0
+        self.fill(tensor_map, descriptor, fields)
+        encode_map(tensor_map, address)
+        if not (self.fixed.im2col or self.fp4_padded):  # the one reads more of the descriptor, the other edits `fields`
+            self.last_map, self.last_fields, self.last_address = tensor_map[0], fields[0], address
+        return 0
 
     cdef int fill(self, TensorMap* tensor_map, descriptor, DescriptorFields* fields) except -1:
         """Set the map's geometry, and leave in `fields` the shape that the kernel is told."""
@@ -101,18 +123,19 @@ cdef class DescriptorLayout:
         cdef TensorMap* tensor_map = <TensorMap*>((<size_t>space + TENSOR_MAP_BYTES - 1) & -TENSOR_MAP_BYTES)
         cdef DescriptorFields fields
         cdef uint64_t address = self.read(descriptor, &fields)
-        self.fill(tensor_map, descriptor, &fields)
-        encode_map(tensor_map, address)
+        self.make_map(tensor_map, descriptor, &fields, address)
         return (<char*>tensor_map)[:TENSOR_MAP_BYTES]
 
 
-cdef inline int read_ints(sequence, name, Py_ssize_t count, int64_t* out) except -1:
-    if likely(0 < count == read_extents(<PyObject*>sequence, out, count)):
-        return 0
-    return read_any_ints(sequence, name, count, out)
+cdef inline bint are_same_fields(DescriptorFields* fields, DescriptorFields* others, int rank) noexcept:
+    cdef int i
+    for i in range(rank):
+        if fields.shape[i] != others.shape[i] or fields.strides[i] != others.strides[i]:
+            return False
+    return fields.nan_padding == others.nan_padding and fields.tf32 == others.tf32
 
 
-cdef int read_any_ints(sequence, name, Py_ssize_t count, int64_t* out) except -1:
+cdef int read_ints(sequence, name, Py_ssize_t count, int64_t* out) except -1:
     cdef Py_ssize_t i
     if unlikely(not isinstance(sequence, (tuple, list))):  # PySequence_Fast would copy a torch.Size
         sequence = PySequence_Fast(sequence, "the fields of a tensor descriptor must be sequences")
