@@ -52,7 +52,8 @@ class DLPack:
 def cupy(monkeypatch):
     """As much of CuPy as is used."""
     module, cuda = ModuleType("cupy"), ModuleType("cupy.cuda")
-    cuda.get_current_stream = lambda: CUPY_STREAM
+    cuda.get_current_stream = lambda device_id=-1: CUPY_STREAM
+    module.cuda, module.__version__ = cuda, "14.2.0"
     module.ndarray = type("ndarray", (Interface,), {"dtype": np.dtype("float32"), "data": SimpleNamespace(ptr=0x3000)})
     monkeypatch.setitem(sys.modules, "cupy", module)
     monkeypatch.setitem(sys.modules, "cupy.cuda", cuda)

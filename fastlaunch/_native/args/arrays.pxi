@@ -24,6 +24,7 @@ cdef struct DLManagedTensorVersioned:
     DLTensor tensor
 
 cdef object read_by_protocol, get_cupy_stream = None
+cdef bint cupy_takes_device = False
 
 
 cdef configure_arrays(settings):
@@ -79,11 +80,24 @@ cdef object convert_tuple(value, Streams* streams, int depth):
     return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
 
 
-def _cupy_stream():
-    global get_cupy_stream
-    if get_cupy_stream is None:
-        from cupy.cuda import get_current_stream as get_cupy_stream
+cdef inline size_t current_cupy_stream() except? 1:
+    cdef int device
+    if unlikely(get_cupy_stream is None):
+        import_cupy()
+    # Without a device, CuPy asks its runtime for the context's, which takes longer than all the rest.
+    if likely(cupy_takes_device and cuda_api().cuCtxGetDevice(&device) == 0):
+        return get_cupy_stream(device).ptr
     return get_cupy_stream().ptr
+
+
+cdef import_cupy():
+    global get_cupy_stream, cupy_takes_device
+    import cupy
+    cupy_takes_device, get_cupy_stream = int(cupy.__version__.split(".")[0]) >= 13, cupy.cuda.get_current_stream
+
+
+def _cupy_stream():
+    return current_cupy_stream()
 
 
 cdef object cupy_stream = _cupy_stream

@@ -32,7 +32,7 @@ def may_be_capturing():
     """Whether there is any sign of a capture: on torch's or CuPy's current stream, or on any blocking stream."""
     if current_stream_is_capturing() or ask_if_capturing(NULL):
         return True
-    return hasattr(sys.modules.get("cupy.cuda"), "get_current_stream") and is_capturing(<void*><size_t>_cupy_stream())
+    return hasattr(sys.modules.get("cupy.cuda"), "get_current_stream") and is_capturing(<void*>current_cupy_stream())
 
 
 cdef inline int notice_capture(LaunchSpec spec, void* stream) except -1:

@@ -1,6 +1,8 @@
 # Keep a launch in order with the producer streams of other libraries' arrays, which are in the frame's `to_order`.
 
 cdef void* resolve_stream(producer_stream) except? NULL:
+    if producer_stream is cupy_stream:
+        return unalias(<void*>current_cupy_stream())
     cdef size_t stream = read_unsigned(producer_stream if isinstance(producer_stream, int) else producer_stream())
     return unalias(<void*>stream)
 
