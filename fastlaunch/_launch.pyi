@@ -363,11 +363,12 @@ class Op(enum.IntEnum):
     OP_ENTRIES = 8
     OP_PREFIX = 9
     OP_ITEMS = 10
-    OP_CELL = 11
-    OP_FUNCTION = 12
-    OP_BASES = 13
-    OP_FIELD = 14
-    OP_GET = 15
+    OP_MEMBERS = 11
+    OP_CELL = 12
+    OP_FUNCTION = 13
+    OP_BASES = 14
+    OP_FIELD = 15
+    OP_GET = 16
 
 class Role(enum.IntEnum):
     ANCHOR = 1
@@ -389,7 +390,8 @@ def attach_torch_for_graphs(
     odd_keys: int,
     storage_offset: int,
     storage_size: int,
-    getter: Any,
+    requires_grad: int,
+    base: type,
 ) -> None: ...
 def configure_replayers(
     getters: tuple[Any, ...], count_modes: Function[[], int], library: int, keys_symbol: bytes

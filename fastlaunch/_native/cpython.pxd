@@ -11,6 +11,7 @@ cdef extern from "cpython.h":
     char** environ
     bint likely(bint condition)
     bint unlikely(bint condition)
+    void prefetch "__builtin_prefetch"(const void* address)
 
     ctypedef PyObject* (*vectorcallfunc)(PyObject*, PyObject* const*, size_t, PyObject*) noexcept
     ctypedef struct Type "PyTypeObject":

@@ -81,6 +81,9 @@ def _of_read(node: Node, read: Read) -> Iterator[Change]:
     if read.op is Op.OP_ITEMS:
         if not _are_same(contents := list.copy(node.value), read.values):
             yield Refill(node, contents)
+    elif read.op is Op.OP_MEMBERS:
+        if not _are_same(tuple(node.value), read.values):
+            raise Refusal(f"it changes {natives.name_of(node.value)}", may_pass=True)
     elif read.op is Op.OP_FIELD:
         if not is_same(read.values[0], getattr(node.value, read.label[1:])):
             raise Refusal(f"it changes the function {node.value.__qualname__}")

@@ -389,10 +389,11 @@ class State:
         elif isinstance(value, list | tuple):
             plain = list if isinstance(value, list) else tuple
             self._read(node, Op.OP_ITEMS, "", plain.__iter__(value), is_fixed=plain is tuple)  # type: ignore[arg-type]
-        elif type(value) in (set, frozenset, collections.deque):
+        elif type(value) in (set, frozenset):
+            self._read(node, Op.OP_MEMBERS, "", value, is_fixed=base is frozenset)
+        elif type(value) is collections.deque:
             self._get(node, "", tuple)
-            if base is collections.deque:
-                self._get_member(node, base, "maxlen", is_fixed=True)
+            self._get_member(node, base, "maxlen", is_fixed=True)
         elif base is types.CellType:
             contents = get_or_absent(cell_contents, value)
             self._read(node, Op.OP_CELL, "", [contents], setter=types.CellType.cell_contents.__set__)

@@ -28,6 +28,7 @@ _REQUIRED_WITH_CUDA = """
 """
 _ODD_KEYS = "Python ZeroTensor Functionalize FuncTorchBatched FuncTorchGradWrapper NestedTensor Quantized"
 _THREAD_KEYS = "_ZN3c104impl26raw_local_dispatch_key_setE"  # c10::impl::raw_local_dispatch_key_set
+_REQUIRES_GRAD = "_ZNK3c1010TensorImpl13requires_gradEv"  # c10::TensorImpl::requires_grad() const
 _IMPLEMENTATION_WORDS = 25  # a C++ tensor has at least this many, and its dispatch keys are among them
 
 Getter = Callable[[], Any]
@@ -65,8 +66,9 @@ def _attach_tensor_reader() -> None:
 
     plain = torch.empty(1, dtype=torch.complex64, device="cpu")
     access = torch_private.tensor_access()
-    sizes = [torch_private._address(torch, f"aoti_torch_get_storage_{name}") for name in ("offset", "size")]
-    if access is None or not all(sizes):
+    symbols = "aoti_torch_get_storage_offset", "aoti_torch_get_storage_size", _REQUIRES_GRAD
+    offset, size, requires_grad = (torch_private._address(torch, symbol) for symbol in symbols)
+    if access is None or not all((offset, size, requires_grad)):
         raise ValueError("its tensors cannot be read in C")
     _launch.attach_torch(*access)
     offsets = [
@@ -76,8 +78,7 @@ def _attach_tensor_reader() -> None:
     if offsets[0] != offsets[1]:
         raise ValueError("its dispatch keys cannot be found")
     dense, *odd = (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in ["Dense", *_ODD_KEYS.split()])
-    requires_grad = vars(torch.Tensor.__base__)["requires_grad"]
-    _launch.attach_torch_for_graphs(8 * offsets[0], dense, sum(odd), sizes[0], sizes[1], requires_grad)
+    _launch.attach_torch_for_graphs(8 * offsets[0], dense, sum(odd), offset, size, requires_grad, _C.TensorBase)
 
 
 @functools.cache
@@ -129,6 +130,7 @@ _AUTOCAST = [
 ]
 _ATTENTION_SETTERS = {
     "_get_flash_sdp_enabled": "_set_sdp_use_flash",
+    "_get_fa3_sdp_enabled": "_set_sdp_use_fa3",
     "_get_mem_efficient_sdp_enabled": "_set_sdp_use_mem_efficient",
     "_get_math_sdp_enabled": "_set_sdp_use_math",
     "_get_cudnn_sdp_enabled": "_set_sdp_use_cudnn",

@@ -20,6 +20,7 @@ cpdef enum Op:
     OP_ENTRIES  # the dict has `count` entries; gives each key and value
     OP_PREFIX  # the dict's first values are those in the operand
     OP_ITEMS  # the list or tuple has `count` items; gives them
+    OP_MEMBERS  # the set has `count` members; gives them
     OP_CELL  # gives the contents, or ABSENT
     OP_FUNCTION  # has the operand as its code; gives its globals, defaults, keyword defaults and closure
     OP_BASES  # the class has the operand as its `__bases__`
@@ -40,6 +41,12 @@ cdef extern from "Python.h":
         PyObject* tp_bases
     ctypedef struct ListFields "PyListObject":
         PyObject** ob_item
+    ctypedef struct SetEntry "setentry":
+        PyObject* key
+        Py_ssize_t hash  # -1 if its member has been removed
+    ctypedef struct SetFields "PySetObject":
+        Py_ssize_t used, mask
+        SetEntry* table
     ctypedef struct CellFields "PyCellObject":
         PyObject* ob_ref
     ctypedef struct FunctionFields "PyFunctionObject":
@@ -235,6 +242,7 @@ cdef int watch_words(Guards self, Guard* guard) except -1:
     """Of a stable step that has just passed."""
     cdef PyObject* value = self.registers[guard.source]
     cdef FunctionFields* function = <FunctionFields*>value
+    cdef SetFields* members = <SetFields*>value
     cdef Py_ssize_t i
     if guard.op == OP_EQUALS:
         self.pinned.append(<object>value)
@@ -248,6 +256,13 @@ cdef int watch_words(Guards self, Guard* guard) except -1:
             watch_word(self, &(<ListFields*>value).ob_item)
         for i in range(guard.count):
             watch_word(self, items(value) + i)
+    elif guard.op == OP_MEMBERS:
+        watch_word(self, &members.used)
+        watch_word(self, &members.mask)
+        watch_word(self, &members.table)
+        for i in range(members.mask + 1):
+            if is_in_use(members.table + i):
+                watch_word(self, &members.table[i].key)
     elif guard.op == OP_BASES:
         watch_word(self, &(<ClassFields*>value).tp_bases)
     elif guard.op == OP_FIELD:
@@ -330,6 +345,8 @@ cdef inline bint run_guard(Guards self, Guard* guard, Frame* frame) except -1:
             return False
         for i in range(guard.count):
             self.put(guard.out + i, items(value)[i])
+    elif guard.op == OP_MEMBERS:
+        return run_set_guard(self, guard, <SetFields*>value)
     elif guard.op == OP_FIELD:
         self.put(guard.out, else_none((<PyObject**>(<char*>value + small_int(guard.operand)))[0]))
     elif guard.op == OP_CELL:
@@ -381,6 +398,21 @@ cdef bint run_getter(Guards self, Guard* guard, PyObject* value, Frame* frame) e
     except AttributeError:
         found = absent
     self.put(guard.out, hold_object(frame, found))
+    return True
+
+
+cdef inline bint is_in_use(SetEntry* entry) noexcept:
+    return entry.key != NULL and entry.hash != -1
+
+
+cdef bint run_set_guard(Guards self, Guard* guard, SetFields* members) noexcept:
+    cdef Py_ssize_t i, register = guard.out
+    if members.used != guard.count:
+        return False
+    for i in range(members.mask + 1):
+        if is_in_use(members.table + i):
+            self.put(register, members.table[i].key)
+            register += 1
     return True
 
 

@@ -1,5 +1,9 @@
 # Tell whether a recording fits a call, and if so replay it: allocate its results, launch, and repeat its effects.
 
+cdef enum:
+    PREFETCH_DISTANCE = 6  # in inputs
+
+
 # A tensor that the recorded call found. Inputs that overlap make up one region.
 cdef struct Input:
     int32_t register, region  # the region is -1 if only the tensor's signature was used
@@ -108,11 +112,17 @@ cdef bint match_replay(Replay self, PyObject** values, int device, Frame* frame,
 cdef bint read_inputs(Replay self, PyObject** tensors, Words* words, uint64_t* addresses) except -1:
     cdef const uint64_t* expected = <const uint64_t*><char*>self.signatures
     cdef Input* found
+    cdef TensorImage* ahead
     cdef uint64_t address
-    cdef Py_ssize_t i, last_region = -1
+    cdef Py_ssize_t i, line, last_region = -1
     for i in range(self.input_count):
         found = self.inputs + i
         self.failed = found.register
+        # Comparing a model's tensors is mostly waiting for memory.
+        ahead = &self.inputs[min(i + PREFETCH_DISTANCE, self.input_count - 1)].image
+        for line in range(0, 192, 64):
+            prefetch(ahead.tensor_place + line)
+        prefetch(ahead.storage_place + HEADER_BYTES)
         if likely(matches_image(&found.image, tensors[i])):
             address = found.image.address
         elif not has_signature(found, tensors[i], expected, words, &address):

@@ -8,6 +8,7 @@ cdef enum:
 
 
 ctypedef int (*SizeGetter)(void*, int64_t*) noexcept
+ctypedef uint8_t (*FlagGetter)(void*) noexcept
 
 
 cdef struct TensorReader:
@@ -15,30 +16,31 @@ cdef struct TensorReader:
     uint64_t dense_key  # among them, if the tensor has plain storage
     uint64_t odd_keys  # any of which says that it has not
     SizeGetter storage_offset, storage_size
+    FlagGetter requires_grad  # of the C++ tensor
 
 
 # A tensor as it was when its signature was last checked. If these bytes are the same, so is all that was checked.
 cdef struct TensorImage:
-    char tensor[TENSOR_BYTES - HEADER_BYTES]
-    char storage[STORAGE_BYTES - HEADER_BYTES]
     bint is_taken, requires_grad
     uint64_t address
+    char* tensor_place  # where the two were, for prefetching; they may have been freed since
+    char* storage_place
+    char tensor[TENSOR_BYTES - HEADER_BYTES]
+    char storage[STORAGE_BYTES - HEADER_BYTES]
 
 
 cdef TensorReader tensor_reader
-cdef object requires_grad_getter, tensor_base
+cdef object tensor_base
 
 
 def attach_torch_for_graphs(Py_ssize_t keys_offset, uint64_t dense_key, uint64_t odd_keys, size_t storage_offset,
-                            size_t storage_size, getter):
-    """After `attach_torch`. The two addresses are C functions of torch's; `getter` is that of `requires_grad`."""
-    global requires_grad_getter, tensor_base
-    if Py_TYPE(<PyObject*>getter) != &PyGetSetDescr_Type:
-        raise TypeError("Tensor.requires_grad is not torch's own")
+                            size_t storage_size, size_t requires_grad, base):
+    """After `attach_torch`. The three addresses are functions of torch's; `base` is the class of all tensors."""
+    global tensor_base
     tensor_reader.keys_offset = keys_offset
     tensor_reader.dense_key, tensor_reader.odd_keys = dense_key, odd_keys
     tensor_reader.storage_offset, tensor_reader.storage_size = <SizeGetter>storage_offset, <SizeGetter>storage_size
-    requires_grad_getter, tensor_base = getter, getter.__objclass__
+    tensor_reader.requires_grad, tensor_base = <FlagGetter>requires_grad, base
 
 
 cdef inline bint is_tensor(PyObject* value) noexcept:
@@ -60,8 +62,8 @@ def has_plain_storage(tensor):
     return is_dense(<PyObject*>tensor)
 
 
-cdef inline bint requires_grad(PyObject* tensor) except -1:
-    return PyGetSetDescr_Type.tp_descr_get(<PyObject*>requires_grad_getter, tensor, NULL) is True
+cdef inline bint requires_grad(PyObject* tensor) noexcept:
+    return tensor_reader.requires_grad((<void**>tensor_handle(tensor))[0])
 
 
 cdef inline size_t imaged_bytes() noexcept:
@@ -69,23 +71,23 @@ cdef inline size_t imaged_bytes() noexcept:
     return tensor_reader.keys_offset + 8 - HEADER_BYTES
 
 
-cdef inline bint matches_image(TensorImage* image, PyObject* tensor) except -1:
+cdef inline bint matches_image(TensorImage* image, PyObject* tensor) noexcept:
     cdef char* fields = dense_fields(tensor)
     if not image.is_taken or fields == NULL or memcmp(image.tensor, fields + HEADER_BYTES, imaged_bytes()) != 0:
         return False
-    cdef char* storage = open_storage(fields)
-    return (storage != NULL and memcmp(image.storage, storage + HEADER_BYTES, sizeof(image.storage)) == 0
+    cdef char* storage = <char*>word_at(fields, torch.fields.storage)
+    return (memcmp(image.storage, storage + HEADER_BYTES, sizeof(image.storage)) == 0
             and requires_grad(tensor) == image.requires_grad)
 
 
-cdef int take_image(TensorImage* image, PyObject* tensor, uint64_t address, Py_ssize_t rank) except -1:
+cdef void take_image(TensorImage* image, PyObject* tensor, uint64_t address, Py_ssize_t rank) noexcept:
     cdef char* fields = dense_fields(tensor)
     image.is_taken = fields != NULL and open_storage(fields) != NULL and rank <= INLINE_RANK
     if image.is_taken:
         memcpy(image.tensor, fields + HEADER_BYTES, imaged_bytes())
         memcpy(image.storage, open_storage(fields) + HEADER_BYTES, sizeof(image.storage))
+        image.tensor_place, image.storage_place = fields, open_storage(fields)
         image.address, image.requires_grad = address, requires_grad(tensor)
-    return 0
 
 
 cdef inline bint put_signature(Words* words, PyObject* tensor, uint64_t alignment, uint64_t* address) except -1:
