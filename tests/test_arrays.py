@@ -106,6 +106,40 @@ def test_a_bare_address_leaves_the_choice_of_stream_to_the_other_arguments(drive
     assert [launch.stream for launch in driver.take()] == [0x50, 0x50, 0x70, 0x50]
 
 
+@pytest.mark.parametrize("version", ["12.3.0", "14.2.0"])
+def test_a_loaded_kernel_takes_cupy_arrays_on_cupys_stream_and_checks_them(python, version):
+    source = f"""
+        import sys, types
+        import numpy as np, pytest
+        import fastlaunch, fastlaunch.testing
+
+        driver = fastlaunch.testing.start()
+        from binaries import SIGNATURE, saxpy_cubin
+
+        stream, cupy = types.SimpleNamespace(ptr=0x70), types.ModuleType("cupy")
+        cupy.__version__, cupy.ndarray, sys.modules["cupy"] = "{version}", type("ndarray", (), {{}}), cupy
+        getter = (lambda: stream) if "{version}" < "13" else (lambda device_id=-1: stream)
+        cupy.cuda = types.SimpleNamespace(get_current_stream=getter)
+
+        def array(address, dtype="float32"):
+            made = cupy.ndarray()
+            made.dtype, made.data = np.dtype(dtype), types.SimpleNamespace(ptr=address)
+            return made
+
+        kernel = fastlaunch.load(saxpy_cubin(), "saxpy", SIGNATURE, 32)
+        for stream.ptr in (0x70, 0x80):
+            kernel[(1,)](2.0, array(0x1000), array(stream.ptr << 8), np.int32(5))
+            (launch,) = driver.take()
+            assert [launch.stream, *map(launch.integer, (1, 2, 3))] == [stream.ptr, 0x1000, stream.ptr << 8, 5]
+        with pytest.raises(TypeError, match="expected an array of fp32"):
+            kernel[(1,)](2.0, array(0x1000, "int32"), array(0x2000), 5)
+        with pytest.raises(ValueError, match="not divisible by 4"):
+            kernel[(1,)](2.0, array(0x1002), array(0x2000), 5)
+        assert driver.take() == [] and fastlaunch.stats(kernel).fast == 2
+    """
+    python(source)
+
+
 def test_a_cupy_subclass_may_override_a_getter_that_is_written_in_c(driver, cupy):
     cupy.ndarray = type("ndarray", (np.ndarray,), {"data": SimpleNamespace(ptr=0x3000)})
     array = cupy.ndarray(8, np.int16)

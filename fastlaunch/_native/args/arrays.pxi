@@ -112,14 +112,23 @@ cdef inline object get_member(Memo* memo, owner, name):
     return getattr(owner, name)
 
 
+# Through attributes, which is eight times as fast as either of CuPy's protocols.
+
+cdef inline uint64_t cupy_address(array) except? -1:
+    return get_member(&cupy_ptr_memo, get_member(&cupy_data_memo, array, "data"), "ptr")
+
+
+cdef inline int cupy_element(array) except -1:
+    return dtype_element(get_member(&cupy_dtype_memo, array, "dtype"))
+
+
 cdef Pointer read_cupy(array, bint typed):
-    # Through attributes, which is eight times as fast as either of CuPy's protocols.
     cdef Pointer pointer = Pointer.__new__(Pointer)
     if typed:
-        pointer.element = dtype_element(get_member(&cupy_dtype_memo, array, "dtype"))
+        pointer.element = cupy_element(array)
         if pointer.element == 0:
             raise TypeError(f"Triton has no element type for {array.dtype}")
-    pointer.address = get_member(&cupy_ptr_memo, get_member(&cupy_data_memo, array, "data"), "ptr")
+    pointer.address = cupy_address(array)
     pointer.owner, pointer.producer_stream, pointer.on_device = array, cupy_stream, True
     return pointer
 

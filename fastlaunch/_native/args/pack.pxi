@@ -8,7 +8,7 @@ cdef enum SlotKind:
 # How to pack one argument or tuple element.
 cdef struct Slot:
     uint8_t kind
-    uint8_t takes  # the Plain kind whose bits are the parameter as they are, or NEVER
+    uint8_t takes  # the Plain kind whose bits are the parameter as they are, CHECKED or NEVER
     uint8_t size  # in bytes
     int detail  # the length of a tuple, or an index into the layout's `parts`
 
@@ -25,6 +25,7 @@ cdef struct Packing:
 
 
 cdef enum:
+    CHECKED = 254  # what no value is read as, unless the reader has checked it against its slot
     NEVER = 255
 
 # By Triton's name: the kind of slot, what it takes as it is, and its size.

@@ -109,6 +109,10 @@ cdef object invoke_with_overrides(Handle self, HandlePlan plan, Call* inner, PyO
     cdef Streams streams = Streams(False, NULL, False)
     cdef Frame* frame = acquire_frame()
     try:
+        if self.layers is None and extras[0] == extras[1] == on_capture == Py_None:
+            check_open(self)
+            if launch_loaded_directly(self, inner, frame):
+                return None
         if not inner.unchecked:
             read_arrays(self, plan, frame, inner.values, &streams)
         if (extras[0] != Py_None or extras[1] != Py_None or streams.producer_stream != NULL or on_capture != Py_None
@@ -205,6 +209,30 @@ cdef inline tuple loaded_on(Handle self, int device, block, shared):
         if not self.closed:
             self.specs[key] = loaded
     return loaded
+
+
+cdef inline bint launch_loaded_directly(Handle self, Call* call, Frame* frame) except -1:
+    """For arrays that are all torch's or all CuPy's, which need no Pointers and no ordering. False launches nothing."""
+    cdef Request request
+    cdef int device = current_device()
+    cdef Py_ssize_t count = call.positional - 2
+    cdef tuple loaded = loaded_on(self, device, <object>call.values[count], <object>call.values[count + 1])
+    cdef PyObject* spec = tuple_items(<PyObject*>loaded)[0]
+    cdef uint64_t* space = <uint64_t*>alloca(9 * count)
+    if Py_TYPE(call.grid) != &PyTuple_Type or (<LaunchSpec>spec).has_scratch or any_thread_intercepts():
+        return False
+    init_request(&request, frame, NULL)
+    read_grid(call.grid, request.grid, <PyObject*>self.name)
+    current_stream(device, &request.stream)
+    request.reading = Reading(space, <uint8_t*>(space + count))
+    cdef int libraries = read_parameters((<LaunchSpec>spec).layout, call.values, count, request.reading)
+    if libraries == CUPY_ARRAYS and not is_capturing(request.stream):
+        request.stream = resolve_stream(cupy_stream)
+    elif libraries & ~TORCH_ARRAYS:
+        return False
+    launch(<LaunchSpec>spec, &request, call.values, count)
+    self.counters.fast += 1
+    return True
 
 
 cdef object launch_loaded(Handle self, Call* call, Frame* frame):

@@ -21,7 +21,7 @@ cdef class PointerParam(Param):
         if element is not None and self.element == 0:
             raise ValueError(f"unknown element type {element!r}")
         self.mask, self.advice, self.as_address, self.takes_none = multiple - 1, advice, as_address, takes_none
-        self.sizes, self.takes = [8], DEVICE_TENSOR if self.element == 0 and multiple == 1 else NEVER
+        self.sizes, self.takes = [8], DEVICE_TENSOR if self.element == 0 and multiple == 1 else CHECKED
 
     cdef int pack(self, Packing* packing, PyObject* value) except -1:
         cdef uint32_t kind = type_info(value).kind
@@ -41,6 +41,41 @@ cdef class PointerParam(Param):
         if unlikely(packing.cells[packing.count - 1] & self.mask):
             refuse_indivisible(f"the address {packing.cells[packing.count - 1]:#x}", self.mask, self.advice)
         return 0
+
+
+cdef enum Libraries:
+    TORCH_ARRAYS = 1
+    CUPY_ARRAYS = 2
+    OTHER_ARRAYS = 4  # or anything that needs a closer look
+
+
+cdef inline int read_parameters(ParamLayout layout, PyObject** values, Py_ssize_t count, Reading reading) except -1:
+    """Fill in the reading, with the arrays that their parameters accept as they are. Returns Libraries."""
+    cdef Py_ssize_t i
+    cdef int element = 0, libraries = 0
+    cdef Slot* slot
+    cdef PyObject* param
+    for i in range(count):
+        slot = layout.slots + i
+        if slot.kind != SLOT_PARAM:
+            return OTHER_ARRAYS
+        param = items(<PyObject*>layout.parts)[slot.detail]
+        reading.kinds[i] = read_plain(values[i], &reading.bits[i], &element)
+        if type(<object>param) is not PointerParam:
+            libraries |= OTHER_ARRAYS * (type(<object>param) is DescriptorParam)
+            continue
+        if reading.kinds[i] == DEVICE_TENSOR:
+            libraries |= TORCH_ARRAYS
+        elif type_info(values[i]).kind == Kind.CUPY:
+            libraries |= CUPY_ARRAYS
+            reading.bits[i] = cupy_address(<object>values[i])
+            element = cupy_element(<object>values[i]) if (<PointerParam>param).element else 0
+        else:
+            return OTHER_ARRAYS
+        if reading.bits[i] & (<PointerParam>param).mask or (<PointerParam>param).element not in (0, element):
+            return OTHER_ARRAYS
+        reading.kinds[i] = slot.takes
+    return libraries
 
 
 @cython.final
