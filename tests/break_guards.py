@@ -109,8 +109,28 @@ GUARDS = {
     "graph overlap": ("graph/replay.pxi", " and are_apart(self, addresses)", "", "graphs/"),
     "graph signature": ("graph/replay.pxi", "memcmp(words.data, expected, 8 * found.words) != 0", "False", "graphs/"),
     "graph autograd": ("graphs/recorder.py", "and not tensor.is_leaf", "and False", "graphs/"),
+    "set members": ("graph/guards.pxi", "watch_word(self, &members.table[i].key)", "pass", "graphs/"),
+    "graph flags": ("graph/replay.pxi", " or not flags_hold(self.flags)", "", "graphs/"),
+    "graph requires_grad": ("graph/signature.pxi", "requires_grad(tensor) == image.requires_grad", "True", "graphs/"),
+    "same instructions": (
+        "graphs/overlap.py",
+        "before <= after and after.total() == before.total() + 2",
+        "True",
+        "graphs/",
+    ),
+    "last tensor map": (
+        "args/tensormap.pxi",
+        " and are_same_fields(fields, &self.last_fields, self.rank)",
+        "",
+        "descriptors",
+    ),
+    "loaded element": ("prepared/params.pxi", " or (<PointerParam>param).element not in (0, element)", "", "arrays"),
     "graph order": ("graphs/schedule.py", "before.update(readers.pop(place, ()))", "pass", "graphs/"),
 }
+# Before Python 3.12 there are no watchers, so no epoch lasts and these have nothing to guard.
+UNUSED = (
+    {"dict watcher", "type watcher", "replaced dict", "device", "set members"} if sys.version_info < (3, 12) else set()
+)
 HELPERS = """
 
 cdef bint restore_key(Frame* frame, bytes key) except -1:
@@ -134,6 +154,9 @@ def tests_pass(*files):
 
 
 def main(names):
+    if unused := sorted(UNUSED.intersection(names)):
+        print(f"not used on this Python: {', '.join(unused)}")
+    names = [name for name in names if name not in UNUSED]
     if not tests_pass(*{GUARDS[name][3] for name in names}):
         sys.exit("the tests fail with every guard in place")
     missed = []
