@@ -153,6 +153,7 @@ def test_costs_of_a_models_graph(title, gpu, note):
 
 def test_memory_for_twenty_shapes(gpu, note):
     model, torch = models.bert(), gpu.torch
+    gpu.synchronize()
     graphed, lengths = fastlaunch.graph(model, strict=True), range(44, 513, 24)
 
     def reserved_by(model):
@@ -164,7 +165,8 @@ def test_memory_for_twenty_shapes(gpu, note):
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved() - before
 
-    with torch.no_grad():
+    # On a new stream, so that the cuBLAS workspaces of its graphs count whatever has run before.
+    with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
         reserved_by(model)
         torch.cuda.reset_peak_memory_stats()
         model(models.prompt(lengths[-1], 8) % 30000)

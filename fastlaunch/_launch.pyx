@@ -182,7 +182,7 @@ cdef int before_packing(LaunchSpec spec, Request* request, LaunchConfig* config,
 def launch_packed(Packed packed not None, size_t stream, Py_ssize_t times=1):
     """With many `times`, this is the floor: the driver's own cost of a launch."""
     cdef LaunchConfig config = packed.config
-    cdef void* function = packed.spec.function
+    cdef void* function = packed.function
     cdef int status = 0
     config.stream = <void*>stream
     with nogil:
@@ -214,6 +214,7 @@ include "_native/graph/events.pxi"
 include "_native/graph/parts.pxi"
 include "_native/graph/guards.pxi"
 include "_native/graph/signature.pxi"
+include "_native/graph/flags.pxi"
 include "_native/graph/executable.pxi"
 include "_native/graph/replay.pxi"
 include "_native/graph/replayer.pxi"

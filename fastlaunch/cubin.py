@@ -4,6 +4,7 @@ The driver is given no length and trusts every header, so a damaged binary can c
 ValueError instead.
 """
 
+import collections
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,6 +18,7 @@ _RESERVED_INDEX = 0xFF00  # from here on, a symbol's section index has a special
 _VARIABLE_TYPES = (1, 13)  # of a symbol: STT_OBJECT and STT_CUDA_OBJECT
 _SIZED = 4  # the format of an .nv.info record whose header gives the length of its value
 _REQUIRED_THREADS, _PARAMETER, _WIDE_PARAMETER = 0x10, 0x17, 0x45
+_OPCODE, _NOP = 0xFFF, 0x918  # a mask for an instruction, and a value
 
 
 class _Section(NamedTuple):
@@ -145,10 +147,20 @@ def variables(image: bytes) -> list[str]:
     return sorted(found)
 
 
+def _section(image: bytes, name: str) -> bytes:
+    sections = _sections(image) if image.startswith(_ELF) else []
+    return next((bytes(section.data) for section in sections if section.name == name), b"")
+
+
 def function_info(image: bytes, name: str) -> bytes:
     """What a cubin says about a function. Empty for anything else."""
-    sections = _sections(image) if image.startswith(_ELF) else []
-    return next((bytes(section.data) for section in sections if section.name == f".nv.info.{name}"), b"")
+    return _section(image, f".nv.info.{name}")
+
+
+def opcodes(image: bytes, name: str) -> collections.Counter[int]:
+    """How many instructions of each kind a function has, without padding. From Volta on, each has 16 bytes."""
+    found = (first & _OPCODE for (first,) in struct.iter_unpack("<H14x", _section(image, f".text.{name}")))
+    return collections.Counter(opcode for opcode in found if opcode != _NOP)
 
 
 def _records(info: bytes, *attributes: int) -> Iterator[tuple[int, bytes]]:

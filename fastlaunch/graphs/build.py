@@ -11,7 +11,7 @@ import torch
 from fastlaunch import _launch
 from fastlaunch._launch import Executable, Packed
 from fastlaunch.gpu import capture
-from fastlaunch.graphs import copies, gate, operators, schedule, torch_internals
+from fastlaunch.graphs import copies, gate, operators, overlap, schedule, torch_internals
 from fastlaunch.graphs.memory import Region
 from fastlaunch.graphs.placement import Placement
 from fastlaunch.graphs.reasons import Refusal, describe_error
@@ -19,8 +19,7 @@ from fastlaunch.graphs.recorder import Recording, collector_paused
 from fastlaunch.graphs.trace import Launch, Modes, Operator, Step, View, map_leaves, tensors_in
 from fastlaunch.graphs.workspace import Workspace
 
-_PROGRAMMATIC = 6  # the launch attribute. Such a kernel counts on what precedes it, which differs in a graph.
-_MOST_BYTES_FOR_LANES = 1 << 20  # of the average step's results; larger kernels fill the GPU by themselves
+_MOST_BYTES_FOR_LANES = 1 << 19  # of the average step's results. Larger kernels gain too little for a lane's memory.
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,6 +60,10 @@ class Builder:
         ]
         self._uses = [self._buffered_regions(step) for step in self._steps]
         self._last_uses = {region: at for at, regions in enumerate(self._uses) for region in regions}
+        launches = [getattr(step.copier if isinstance(step, Copy) else step, "packed", None) for step in self._steps]
+        # A custom operator's programmatic launch may count on a predecessor that does not let it start early.
+        has_custom = any(isinstance(step, Operator) and step.namespace != "aten" for step in self._steps)
+        self._variants = {} if has_custom else overlap.variants_for(filter(None, launches))
         self._launches: list[tuple[Packed, int]] = []
         self._patches: list[tuple[int, int, int, int, bool]] = []
 
@@ -120,7 +123,7 @@ class Builder:
             self._fixed,
             self._launches,
             self._patches,
-            (workspace, captured, tables),
+            (workspace, captured, tables, self._variants),
             captured.replay,
         )
 
@@ -169,7 +172,7 @@ class Builder:
             self._capture_operator(step, workspace, lane)
         elif isinstance(step, Launch):
             assert step.packed is not None
-            packed, patches = step.packed.copy(without_attribute=_PROGRAMMATIC), []
+            packed, patches = self._copy_of(step.packed), []
             for parameter, view, beyond, is_map in step.pointers:
                 region, offset = self._memory.locate(view)
                 if region in self._placement.rewritten:
@@ -183,7 +186,14 @@ class Builder:
                 (step.copier.parameter_of(at), self._index_of(region), 0, False)
                 for at, region in enumerate(step.regions)
             ]
-            self._capture_launch(step.copier.packed, patches, workspace.lanes[lane])
+            self._capture_launch(self._copy_of(step.copier.packed), patches, workspace.lanes[lane])
+
+    def _copy_of(self, packed: Packed) -> Packed:
+        """A kernel's own programmatic launch counts on what precedes it, which differs in a graph."""
+        twin = packed.copy(without_attribute=overlap.PROGRAMMATIC)
+        if variant := self._variants.get(packed.owner):
+            twin.substitute(variant.function, overlap.PROGRAMMATIC)
+        return twin
 
     def _index_of(self, region: Region) -> int:
         """Among the addresses of a replay."""

@@ -12,7 +12,8 @@ from fastlaunch import _launch, counting
 from fastlaunch._launch import Packed
 from fastlaunch.prepared import prepare
 
-REGIONS_PER_NODE = 64
+_ROOMS = 4, 16, 64  # regions that each kernel takes. With fewer parameters, a node is quicker to update and to run.
+REGIONS_PER_NODE = _ROOMS[-1]
 _CHUNK = 16384  # bytes that one block copies
 _VECTOR = 16  # a region and its copy have the same address modulo this
 _FIRST_ADDRESS = 2  # among the kernel's parameters
@@ -39,10 +40,10 @@ def _copy_regions(table: tl.tensor, gathers: tl.tensor, addresses: tl.tuple, CHU
 
 
 @functools.cache
-def _blank_launch(device: Any, index: int) -> Packed:
+def _blank_launch(device: Any, index: int, regions: int) -> Packed:
     """`index` is the current device's."""
     caught: list[Packed] = []
-    arguments = torch.empty(4, dtype=torch.int64, device=device), 0, (_UNSPECIALIZED,) * REGIONS_PER_NODE
+    arguments = torch.empty(4, dtype=torch.int64, device=device), 0, (_UNSPECIALIZED,) * regions
     kernel = prepare(_copy_regions, *arguments, CHUNK=_CHUNK, num_warps=8)
     outer = _launch.intercept(caught.append)
     try:
@@ -68,7 +69,8 @@ class Copier:
     def __init__(self, extents: Sequence[tuple[int, int]], gathers: bool, device: Any) -> None:
         self._pieces = [(which, *piece) for which, extent in enumerate(extents) for piece in _pieces(*extent)]
         self.table = torch.empty(len(self._pieces), 4, dtype=torch.int64, device=device)
-        self.packed = _blank_launch(device, _launch.get_device()).copy(blocks=len(self._pieces))
+        room = next(room for room in _ROOMS if room >= len(extents))
+        self.packed = _blank_launch(device, _launch.get_device(), room).copy(blocks=len(self._pieces))
         self.packed.retarget(0, self.table.data_ptr(), False)
         self.packed.retarget(1, gathers, False)
 

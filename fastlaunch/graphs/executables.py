@@ -53,11 +53,13 @@ class Executables:
         found = self._workspaces.get(key)
         if stream == _PER_THREAD_STREAM or (found is None and len(self._workspaces) >= _MOST_STREAMS):
             raise Refusal(f"it is called on more than {_MOST_STREAMS} streams, or on a per-thread default stream")
-        if found is not None and size <= _GROWTH * found.size:
+        if found is not None and size <= found.size:
             return found
         for other in list(self._recordings):
             other.executables = [built for built in other.executables if not built.owned or built.owned[0] is not found]
-        made = self._workspaces[key] = workspace.new_workspace(recording.device, *key, max(size, _LEAST_SIZE))
+        made = self._workspaces[key] = workspace.new_workspace(
+            recording.device, *key, int(_GROWTH * max(size, _LEAST_SIZE))
+        )
         return made
 
     def give_back(self) -> None:

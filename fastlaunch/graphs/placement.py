@@ -4,7 +4,9 @@ The pointers in fastlaunch's own launches can be rewritten. Those in torch's ker
 to or from a fixed place, or else the graph serves only calls that have it at one address.
 """
 
+import contextlib
 import dataclasses
+from collections.abc import Callable
 
 from fastlaunch.graphs.memory import Region, is_dense
 from fastlaunch.graphs.reasons import Refusal
@@ -14,6 +16,7 @@ from fastlaunch.graphs.trace import Launch
 _BYTES_PER_MICROSECOND = 1_000_000  # that a GPU copies
 _REWRITE_MICROSECONDS = 0.4  # for one node
 _FREE_REWRITES = 3  # cost no more than a region's share of the node that copies
+_SLIGHT_MICROSECONDS = 2  # of copying, which is less than it saves wherever it saves a rewrite
 
 
 @dataclasses.dataclass
@@ -31,13 +34,21 @@ def _copy_time(region: Region) -> float:
     return region.size * (1 + (region.is_written and bool(region.inputs))) / _BYTES_PER_MICROSECOND
 
 
-def _prefers_rewriting(region: Region) -> bool:
-    return not region.has_operators and (len(region.launches) - _FREE_REWRITES) * _REWRITE_MICROSECONDS <= _copy_time(
-        region
-    )
-
-
 def place(recording: Recording, at_any_cost: bool) -> Placement:
+    """Each region is first judged alone. Together, small ones can need more rewrites than the two nodes that copy."""
+    placement = _place(recording, at_any_cost, lambda region: not region.has_operators and _is_cheap_to_rewrite(region))
+    rewrites = len({launch for region in placement.rewritten for launch in region.launches})
+    if rewrites > _FREE_REWRITES and sum(map(_copy_time, placement.rewritten)) <= _SLIGHT_MICROSECONDS:
+        with contextlib.suppress(Refusal):
+            return _place(recording, at_any_cost, lambda _: False)
+    return placement
+
+
+def _is_cheap_to_rewrite(region: Region) -> bool:
+    return (len(region.launches) - _FREE_REWRITES) * _REWRITE_MICROSECONDS <= _copy_time(region)
+
+
+def _place(recording: Recording, at_any_cost: bool, prefers_rewriting: Callable[[Region], bool]) -> Placement:
     used = [region for region in recording.memory.inputs if region.has_operators or region.launches]
     parts = [region for region in used if not region.is_whole]
     placement = Placement(shares_storage=any(region.launches for region in parts))
@@ -47,7 +58,7 @@ def place(recording: Recording, at_any_cost: bool) -> Placement:
     budget = float("inf") if at_any_cost else 4.0 + len(recording.steps)
 
     for region in recording.memory.results:
-        if _prefers_rewriting(region):
+        if prefers_rewriting(region):
             placement.rewritten.add(region)
         else:
             placement.copied.append(region)
@@ -61,7 +72,7 @@ def place(recording: Recording, at_any_cost: bool) -> Placement:
         can_copy &= _copy_time(region) <= budget
         if region not in recording.moving or (region.has_operators and not can_copy):
             placement.fixed.add(region)
-        elif not region.has_operators and not (can_copy and region.is_whole and not _prefers_rewriting(region)):
+        elif not region.has_operators and not (can_copy and region.is_whole and not prefers_rewriting(region)):
             placement.rewritten.add(region)
         else:
             placement.copied.append(region)

@@ -154,6 +154,12 @@ _FLAGS: dict[str, Sequence[tuple[str, ...]]] = {
     "attention": [(name,) for name in (*_ATTENTION_SETTERS, "_get_math_sdp_allow_fp16_bf16_reduction")],
     "linalg": [("_get_linalg_preferred_backend",)],
 }
+# Methods of at::Context, for the getters that take as long as all others together to make and compare a Python enum.
+_CONTEXT = "_ZN2at13globalContextEv"
+_NATIVE_GETTERS = {
+    "_get_blas_preferred_backend": "_ZN2at7Context20blasPreferredBackendEv",
+    "_get_linalg_preferred_backend": "_ZNK2at7Context22linalgPreferredBackendEv",
+}
 # Getters of the same flags by other names.
 _ALIASES = {
     "_get_cublas_allow_tf32": "blas",
@@ -195,16 +201,16 @@ def read_flags() -> dict[str, list[tuple[Getter, Any]]]:
     return {group: [(getter, getter()) for getter in getters] for group, getters in _flag_getters().items()}
 
 
+def _flag_getter(name: str, *args: str) -> Getter:
+    context, method = (torch_private._address(torch, symbol) for symbol in (_CONTEXT, _NATIVE_GETTERS.get(name, "")))
+    if context and method:
+        return _launch.NativeFlag(method, ctypes.CFUNCTYPE(ctypes.c_size_t)(context)())
+    return functools.partial(getattr(_C, name), *args) if args else getattr(_C, name)
+
+
 @functools.cache
 def _flag_getters() -> dict[str, list[Getter]]:
-    return {
-        group: [
-            functools.partial(getattr(_C, name), *args) if args else getattr(_C, name)
-            for name, *args in flags
-            if hasattr(_C, name)
-        ]
-        for group, flags in _FLAGS.items()
-    }
+    return {group: [_flag_getter(*flag) for flag in flags if hasattr(_C, flag[0])] for group, flags in _FLAGS.items()}
 
 
 def attention_flags() -> dict[str, Any]:

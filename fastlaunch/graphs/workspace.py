@@ -18,6 +18,7 @@ from fastlaunch.graphs import torch_internals
 from fastlaunch.graphs.reasons import Refusal
 
 LANES = 6
+_SHARED_BLOCK = 20 << 20  # torch's allocator takes blocks of this size for smaller buffers
 
 
 @dataclasses.dataclass
@@ -87,6 +88,9 @@ class CudaWorkspace(Workspace):
         with torch_internals.allocating_from(device, self._pool, keep=True):
             # This only tells torch's allocator, which then frees the memory whenever it is safe and needed.
             weakref.finalize(self, torch_internals.release_pool, device, self._pool).atexit = False
+            # The pool then carves the first lane's large buffers out of one block, where each size would get its own.
+            with torch.cuda.stream(self._streams[0]):
+                self.allocate(size * (size > _SHARED_BLOCK))
 
     @contextlib.contextmanager
     def capturing(self, is_random: bool, blas_lanes: Collection[int]) -> Iterator[Captured]:

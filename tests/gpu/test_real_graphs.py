@@ -6,6 +6,8 @@ import threading
 from pathlib import Path
 
 import pytest
+import triton
+import triton.language as tl
 
 import fastlaunch
 
@@ -75,6 +77,31 @@ def test_work_that_torch_does_not_report_runs_plainly(gpu, graphing, work):
             (kept[0] or side).synchronize()
 
     graphing.same_as_plain(program, replays="")
+
+
+@triton.jit
+def copy_late(out, x, turns, SIZE: tl.constexpr):
+    at = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+    delay = tl.load(x + at).to(tl.float32)
+    for _ in range(turns):
+        delay = tl.sin(delay)
+    tl.store(out + at, tl.where(delay < 2, tl.load(x + at), 0))
+
+
+@pytest.mark.parametrize("rows", [1, 8, 256])
+def test_a_kernel_that_starts_early_sees_what_a_slow_predecessor_writes(gpu, graphing, rows):
+    def late(x):
+        out = gpu.empty_like(x)
+        copy_late[(x.numel() // 1024,)](out, x, 300, 1024)
+        return out
+
+    def step(x, weight):
+        x = gpu.nn.functional.linear(x, late(late(weight)))
+        x = gpu.nn.functional.linear(late(x), weight)
+        copy_late[(rows,)](x, late(x + 1), 300, 1024)
+        return late(x @ late(weight))
+
+    graphing.check(step, lambda: [graphing.floats(size, 1024).bfloat16() for size in (rows, 1024)], calls=40)
 
 
 def test_a_capture_that_fails_leaves_random_numbers_working(gpu, graphing):

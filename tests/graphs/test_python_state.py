@@ -544,7 +544,9 @@ FACTOR = tl.constexpr(2)
 
 
 @pytest.mark.parametrize("edit", ["config", "cache", "heuristic", "kernels", "debug", "key"])
-def test_an_edit_to_a_kernel_shows_in_the_next_call(driver, edit):
+def test_an_edit_to_a_kernel_shows_in_the_next_call(driver, edit, monkeypatch):
+    monkeypatch.setattr("fastlaunch.graphs.overlap._MOST_PTX", 0)  # so that binaries can be compared
+
     def program(wrap):
         extra, out = {"warps": 2}, new()
         tuner = tuned(triton.jit(scaled.fn), [triton.Config({"BLOCK": size}) for size in (8, 16)])

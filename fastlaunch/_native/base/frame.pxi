@@ -113,6 +113,14 @@ cdef inline PyObject* hold(Frame* frame, PyObject* value) except NULL:
     return value
 
 
+cdef inline PyObject** room_to_hold(Frame* frame, Py_ssize_t count) except? NULL:
+    """`hold` for many. The caller stores that many new references there, before anything can fail."""
+    if frame.held.size + count > frame.held.capacity:
+        grow(&frame.held, count)
+    frame.held.size += count
+    return <PyObject**>frame.held.data + frame.held.size - count
+
+
 cdef inline PyObject* last_held(Frame* frame) noexcept:
     return <PyObject*>frame.held.data[frame.held.size - 1]
 

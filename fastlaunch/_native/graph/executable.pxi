@@ -91,7 +91,7 @@ cdef class Executable:
 
 cdef inline int set_node(void* executable, void* node, Packed packed) except -1:
     cdef KernelNodeParams description
-    description.function, description.params = packed.spec.function, packed.packing.params
+    description.function, description.params = packed.function, packed.packing.params
     description.grid, description.block = packed.config.grid, packed.config.block
     description.shared = packed.config.shared
     description.extra = NULL

@@ -224,11 +224,12 @@ cdef bint guards_hold(Guards self, PyObject** arguments, Frame* frame) except -1
 
 
 cdef inline bint words_hold(Guards self, Py_ssize_t* checked, Py_ssize_t end) noexcept:
-    cdef Word* words = <Word*>self.words.data
-    cdef Py_ssize_t i
-    for i in range(checked[0], end):
-        if unlikely(words[i].place[0] != words[i].value):
+    cdef Word* word = <Word*>self.words.data + checked[0]
+    cdef Word* last = <Word*>self.words.data + end
+    while word < last:
+        if unlikely(word.place[0] != word.value):
             return False
+        word += 1
     checked[0] = end
     return True
 

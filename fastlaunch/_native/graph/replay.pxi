@@ -92,18 +92,18 @@ cdef bint match_replay(Replay self, PyObject** values, int device, Frame* frame,
     """If it fits: `addresses` has each input region's, and the frame's last holds are the inputs and the operands."""
     cdef Py_ssize_t i
     self.failed = -1
-    if device != self.device or process_state().settings != self.settings:
+    if device != self.device or process_state().settings != self.settings or not flags_hold(self.flags):
         return False
-    for getter, expected in self.flags:
-        if (found := getter()) is not expected and found != expected:
-            return False
     if not guards_hold(self.guards, values, frame):
         self.failed = self.guards.failed
         return False
     cdef PyObject** registers = self.guards.registers
-    cdef Py_ssize_t first = frame.held.size
-    for i in range(self.input_count):
-        hold(frame, registers[self.inputs[i].register])
+    cdef Py_ssize_t first = frame.held.size, count = self.input_count
+    cdef PyObject** tensors = room_to_hold(frame, count)
+    cdef Input* inputs = self.inputs
+    for i in range(count):
+        tensors[i] = registers[inputs[i].register]
+        incref(tensors[i])
     for i in range(Py_SIZE(<PyObject*>self.operands)):
         hold(frame, registers[small_int(tuple_items(<PyObject*>self.operands)[i])])
     return read_inputs(self, <PyObject**>frame.held.data + first, &frame.key, addresses) and are_apart(self, addresses)

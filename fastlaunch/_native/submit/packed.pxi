@@ -57,6 +57,7 @@ cdef class Packed:
     """
 
     cdef LaunchSpec spec
+    cdef void* function  # the spec's, until `substitute`
     cdef LaunchConfig config
     cdef Packing packing  # as it was before anything was packed
     cdef void* space
@@ -98,9 +99,19 @@ cdef class Packed:
             if self.config.attributes[i].id != without_attribute:
                 twin.attributes[twin.config.attribute_count] = self.config.attributes[i]
                 twin.config.attribute_count += 1
+        twin.function = self.function
         if blocks is not None:
             twin.config.grid[0] = blocks
         return twin
+
+    def substitute(self, size_t function, uint32_t attribute):
+        """Have a copy launch another function with the same parameters, and with that attribute set to 1."""
+        if self.config.attributes != self.attributes or self.config.attribute_count == MAX_ATTRIBUTES:
+            raise ValueError("the launch has no room for another attribute")
+        self.function = <void*>function
+        self.attributes[self.config.attribute_count].id = attribute
+        self.attributes[self.config.attribute_count].value[0] = 1
+        self.config.attribute_count += 1
 
     cpdef int retarget(self, Py_ssize_t index, uint64_t address, bint is_map) except -1:
         """Point a parameter at another address."""
@@ -112,7 +123,7 @@ cdef class Packed:
 
 cdef Packed new_packed(LaunchSpec spec, LaunchConfig* config, owner):
     cdef Packed packed = Packed.__new__(Packed)
-    packed.spec, packed.owner, packed.arrays = spec, owner, []
+    packed.spec, packed.function, packed.owner, packed.arrays = spec, spec.function, owner, []
     packed.config = config[0]
     packed.space = allocate(spec.layout.space)
     begin_packing(&packed.packing, spec.layout, packed.space)

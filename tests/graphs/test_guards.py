@@ -1,0 +1,62 @@
+"""Changes that come after many replays, when the guards look only at a few words of memory."""
+
+import pytest
+import torch
+
+from graphing import floats, mixed, new, same_as_plain
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda names: names.add(5),
+        lambda names: names.discard(1),
+        lambda names: (names.discard(1), names.add(5)),
+        lambda names: (names.discard(1), names.add(9)),  # in the same place
+        lambda names: (names.update(range(100)), names.intersection_update({3, 5})),
+    ],
+)
+def test_the_members_of_a_set_are_followed(change):
+    def program(wrap):
+        model = torch.nn.Module()
+        model.names = {1, 2}
+        step = wrap(lambda x: mixed(x, x, float(sum(model.names))))
+        for call in range(10):
+            if call == 5:
+                change(model.names)
+            yield step(new())
+
+    same_as_plain(program, replays=7)
+
+
+def test_a_weight_that_stops_requiring_gradients_is_followed():
+    def program(wrap):
+        weight = floats().requires_grad_()
+        step = wrap(lambda x: x + weight * weight.requires_grad)
+        with torch.no_grad():
+            for call in range(10):
+                weight.requires_grad_(call < 5)
+                yield step(floats())
+
+    same_as_plain(program, replays=7)
+
+
+@pytest.mark.parametrize(
+    ("getter", "setter", "value"),
+    [
+        (torch.backends.cuda.preferred_blas_library,) * 2 + ("cublaslt",),
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "high"),
+    ],
+)
+def test_a_flag_that_picks_kernels_has_the_call_recorded_again(getter, setter, value):
+    def program(wrap):
+        step, before = wrap(lambda x: x @ x), getter()
+        try:
+            for call in range(10):
+                if call == 5:
+                    setter(value)
+                yield step(floats(64, 64))
+        finally:
+            setter(before)
+
+    same_as_plain(program, replays=7)
