@@ -121,8 +121,10 @@ def test_other_models(name, batch, gpu, note):
     assert replayed(model) > ROUNDS * models.TOKENS
 
 
+@pytest.mark.parametrize("layers", [4, 16, 64])
 @pytest.mark.parametrize("title", ["Llama, StaticCache", "FLA, its own Cache"])
-def test_costs_of_a_models_graph(title, gpu, note):
+def test_costs_of_a_models_graph(title, layers, gpu, note, monkeypatch):
+    monkeypatch.setattr(models, "LAYERS", layers)
     build, cache_for = DECODERS[title]
     model, torch = build(), gpu.torch
     fastlaunch.install()
@@ -148,7 +150,8 @@ def test_costs_of_a_models_graph(title, gpu, note):
         assert kept.fits(values)
         guards = statistics.median(seconds(lambda: [kept.fits(values) for _ in range(10)]) / 10 for _ in range(50))
     times = {"guards": guards, "replay, host": host, "recording": recording, "building": building}
-    note(f"{title} ({kept.kernels} steps)", {name: 1e6 * found for name, found in times.items()}, table="graph_costs")
+    row = f"{title}, {layers} layers ({kept.kernels} steps)"
+    note(row, {name: 1e6 * found for name, found in times.items()}, table="graph_costs")
 
 
 def test_memory_for_twenty_shapes(gpu, note):
