@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import os
 import threading
 from collections.abc import Iterator
@@ -28,9 +29,19 @@ class Status:
         return "active" if self.active else f"not active: {self.reason}"
 
 
+def _is_disabled() -> bool:
+    return os.environ.get("FASTLAUNCH") == "0"
+
+
+def _import_triton() -> None:
+    """Before the lock is taken: under `fastlaunch run`, a thread that is importing Triton will want it too."""
+    if not _is_disabled():
+        importlib.import_module("triton")
+
+
 def _apply() -> contextlib.ExitStack | str:
     """What undoes the patches, or why Triton was left as it is."""
-    if os.environ.get("FASTLAUNCH") == "0":
+    if _is_disabled():
         return "FASTLAUNCH=0 is set"
     import triton
 
@@ -46,7 +57,8 @@ def _apply() -> contextlib.ExitStack | str:
             with driver.swapping:
                 return patches.apply()
     except Exception as failure:
-        reason = f"Triton {triton.__version__} cannot be patched: {errors.summary(failure)}"
+        version = getattr(triton, "__version__", triton)  # a program may have a module of its own by that name
+        reason = f"Triton {version} cannot be patched: {errors.summary(failure)}"
     errors.warn_once(reason)
     return reason
 
@@ -74,6 +86,7 @@ def _turn_off(why: str) -> None:
 def install() -> None:
     """Launch every Triton kernel in this process through fastlaunch. Starts neither CUDA nor torch."""
     global _why_off_afterwards
+    _import_triton()
     with _lock:
         _turn_on()
         _why_off_afterwards = None
@@ -96,6 +109,7 @@ def is_installed() -> bool:
 def temporarily() -> Iterator[None]:
     """Be installed for the length of a block, whatever is called meanwhile. The block runs with no lock held."""
     global _borrowers, _why_off_afterwards
+    _import_triton()
     with _lock:
         if not _borrowers:
             _why_off_afterwards = _why_not_installed if _undo is None else None

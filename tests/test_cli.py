@@ -168,3 +168,25 @@ def test_the_vllm_plugin_needs_the_environment_variable(python, value, active):
         assert fastlaunch.status().active == {active}
     """
     python(source, FASTLAUNCH=value)
+
+
+def test_run_leaves_a_programs_own_module_named_triton_alone(python, tmp_path):
+    (tmp_path / "triton.py").write_text("ANSWER = 42\n")
+    source = "import triton; print(triton.ANSWER)"
+    assert python(source).stdout == python(source, before=RUN).stdout == "42\n"
+
+
+def test_install_under_run_does_not_hang_while_another_thread_imports_triton(python):
+    source = """
+        import faulthandler, sys, threading, time
+        import fastlaunch
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        thread = threading.Thread(target=__import__, args=["triton"])
+        thread.start()
+        while "triton" not in sys.modules:
+            time.sleep(0.001)
+        fastlaunch.install()
+        thread.join()
+    """
+    python(source, before=RUN)
