@@ -257,7 +257,7 @@ def test_a_subclass_of_the_driver_is_left_alone(fast):
 
 def test_a_launcher_can_be_deep_copied(fast):
     launcher = triton.jit(copy_tile)[(1,)](descriptor(), descriptor()).run
-    assert copy.deepcopy(launcher) is launcher
+    assert copy.deepcopy(launcher) is launcher and vars(copy.copy(launcher)) == vars(launcher)
 
 
 def test_nothing_needs_cuda_python_and_the_rest_refuses_clearly(python):

@@ -155,3 +155,14 @@ def test_a_module_that_holds_a_launch_can_be_deep_copied(driver, torch):
             each.launch(*ARGS)
 
     same_as_triton(driver, scenario, fast=1)
+
+
+def test_a_copy_of_a_launcher_has_attributes_of_its_own(driver):
+    def scenario():
+        compiled = warm(triton.jit(add))
+        twin = copy.copy(compiled.run)
+        twin.launch_pdl = True
+        for run in (twin, compiled.run) * 2:
+            run(1, 1, 1, 0, compiled.function, compiled.packed_metadata, None, None, None, *ARGS, 128)
+
+    same_as_triton(driver, scenario)

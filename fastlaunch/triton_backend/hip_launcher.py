@@ -47,6 +47,8 @@ class HipKernelLauncher(Launcher, HIPLauncher):
         hidden = launching.hidden_parameters(self, versions.HAS_GLOBAL_SCRATCH_ON_HIP)
         return LaunchSpec(self._layout, function, 0, block, shared, attributes, **hidden)
 
+    __copy__ = launching.copy_launcher
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "HipKernelLauncher":
         return self
 

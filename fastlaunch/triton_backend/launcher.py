@@ -57,6 +57,8 @@ class BareLauncher(Launcher):
     def stock(self) -> Any:
         return None
 
+    __copy__ = launching.copy_launcher
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "BareLauncher":
         return self
 

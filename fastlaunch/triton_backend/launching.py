@@ -1,5 +1,6 @@
 """What the launchers of both vendors take from a `CompiledKernel`."""
 
+import copy
 import threading
 import types
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import Any
 from triton.runtime import _allocation
 
 from fastlaunch import counting
-from fastlaunch._launch import Counters, ParamLayout, Scratch
+from fastlaunch._launch import Counters, Launcher, ParamLayout, Scratch
 from fastlaunch.gpu import tma
 from fastlaunch.triton_backend import versions
 
@@ -53,6 +54,16 @@ def hidden_parameters(launcher: Any, has_global_scratch: bool = True) -> dict[st
     if has_global_scratch:
         hidden["scratch"] = Scratch(launcher.global_scratch_size, launcher.global_scratch_align, _allocation._allocator)
     return hidden
+
+
+def copy_launcher(launcher: Launcher) -> Launcher:
+    """One whose attributes can be set without changing the original, as those of a copy of Triton's can."""
+    twin = Launcher.__new__(type(launcher))
+    twin.name, twin.counters = launcher.name, launcher.counters
+    twin.stock_launcher = copy.copy(launcher.stock_launcher)
+    vars(twin).update(vars(launcher))
+    twin.reconsider(launcher.detour)
+    return twin
 
 
 def can_take_over(compiled: Any, stock_class: type) -> bool:
