@@ -17,6 +17,7 @@ _RESERVED_INDEX = 0xFF00  # from here on, a symbol's section index has a special
 _VARIABLE_TYPES = (1, 13)  # of a symbol: STT_OBJECT and STT_CUDA_OBJECT
 _SIZED = 4  # the format of an .nv.info record whose header gives the length of its value
 _REQUIRED_THREADS, _PARAMETER, _WIDE_PARAMETER = 0x10, 0x17, 0x45
+_GLOBAL_SPACE = 4
 
 
 class _Section(NamedTuple):
@@ -163,12 +164,23 @@ def _records(info: bytes, *attributes: int) -> Iterator[tuple[int, bytes]]:
         at += 4 + size
 
 
-def parameter_sizes(info: bytes) -> list[int]:
-    sizes = {}
+def _parameters(info: bytes) -> list[tuple[int, int]]:
+    """The size of each, and the state space that it is declared to point to."""
+    found = {}
     for attribute, value in _records(info, _PARAMETER, _WIDE_PARAMETER):
         _, ordinal, _, flags = struct.unpack("<IHHI", value)
-        sizes[ordinal] = flags >> 18 if attribute == _PARAMETER else flags & 0xFFFF
-    return [sizes[ordinal] for ordinal in sorted(sizes)]
+        size, space = (flags >> 18, flags >> 8) if attribute == _PARAMETER else (flags & 0xFFFF, flags >> 24)
+        found[ordinal] = size, space & 15
+    return [found[ordinal] for ordinal in sorted(found)]
+
+
+def parameter_sizes(info: bytes) -> list[int]:
+    return [size for size, _ in _parameters(info)]
+
+
+def global_pointers(info: bytes) -> list[bool]:
+    """Whether each parameter is declared `.ptr .global`."""
+    return [space == _GLOBAL_SPACE for _, space in _parameters(info)]
 
 
 def required_threads(info: bytes) -> tuple[int, ...] | None:

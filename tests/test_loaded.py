@@ -8,9 +8,10 @@ import triton.language as tl
 from cuda.bindings.driver import CUdeviceptr
 
 import fastlaunch
+from fastlaunch.prepared.image import ends_with_global_pointers
 from fastlaunch.testing import Buffer
 
-from binaries import SIGNATURE, loaded_modules, saxpy_cubin
+from binaries import SIGNATURE, assemble, loaded_modules, saxpy_cubin
 from kernels import FLOAT32, OUT, X, Y, add, copy_tile, copy_with_device_descriptor, descriptor, made_from
 
 
@@ -237,3 +238,22 @@ def test_block_and_shared_memory_at_each_launch(driver):
 def test_a_parameter_may_be_named_block(driver):
     load(signature=dict(zip(("a", "x", "y", "block"), SIGNATURE, strict=True)))[(1,)](1, X, Y, block=5)
     assert (driver.launches[0].block, driver.launches[0].integer(3)) == ((256, 1, 1), 5)
+
+
+@pytest.mark.parametrize("pointer", [".u64", ".u64 .ptr .align 1"])
+def test_a_cuda_kernel_with_a_fixed_block_is_not_taken_for_tritons(driver, pointer):
+    ptx = f"""
+        .version 8.0
+        .target sm_80
+        .address_size 64
+        .visible .entry scale(.param .u32 n, .param {pointer} x, .param {pointer} y) .reqntid 128, 1, 1 {{ ret; }}
+    """
+    with pytest.raises(ValueError, match="does not match"):
+        fastlaunch.load(assemble(ptx), "scale", ["i32"])
+    kernel = fastlaunch.load(assemble(ptx), "scale", ["i32", "*fp32", "*fp32"])
+    for n in (5, 7):
+        kernel[(1,)](n, MISALIGNED, Y)
+    assert [launch.integer(0) for launch in driver.take()] == [5, 7]
+    tritons = triton.jit(add).warmup(X, Y, OUT, 5, grid=(1,)).asm["ptx"]
+    assert ends_with_global_pointers(tritons.encode(), "add", 2)
+    assert not ends_with_global_pointers(ptx.encode(), "scale", 2)

@@ -52,16 +52,28 @@ def may_have_variables(image: bytes) -> bool:
     return bool(variables(image)) or not (_texts(image) or any(map(cubin.is_binary, members)))
 
 
+def _heads(image: bytes, symbol: str) -> list[bytes]:
+    """A function's declaration in each piece of PTX."""
+    entry = re.compile(rb"\.entry\s+" + re.escape(symbol.encode()) + rb"\s*\([^{]*")
+    return [found[0] for found in map(entry.search, _texts(image)) if found]
+
+
 def required_block(image: bytes, symbol: str) -> tuple[int, ...] | None:
     """The block that a function must be launched with, if it says. Every function of Triton's does."""
     for member in cubin.members(image):
         if block := cubin.required_threads(cubin.function_info(member, symbol)):
             return block
-    for text in _texts(image):
-        head = re.search(rb"\.entry\s+" + re.escape(symbol.encode()) + rb"\s*\([^{]*", text)
-        if head and (found := _PTX_BLOCK.search(head[0])):
+    for head in _heads(image, symbol):
+        if found := _PTX_BLOCK.search(head):
             return tuple(int(size or 1) for size in found.groups())
     return None
+
+
+def ends_with_global_pointers(image: bytes, symbol: str, count: int) -> bool:
+    """Whether a function's last parameters are declared `.ptr .global`, as Triton's pointers are and nvcc's are not."""
+    declared = [cubin.global_pointers(cubin.function_info(member, symbol)) for member in cubin.members(image)]
+    declared += [[b".global" in part for part in head.split(b".param")[1:]] for head in _heads(image, symbol)]
+    return any(each[-count:] == [True] * count for each in declared)
 
 
 # The next two read a Triton kernel's PTX, which its cubin holds too unless line information is off.

@@ -47,7 +47,7 @@ def from_signature(
     """`sizes` are those of the parameters in the binary."""
     block = image.required_block(data, symbol)
     # Triton's binaries fix their block, and end with two scratch pointers that a signature may leave out.
-    is_tritons = block is not None and sizes[-2:] == _TRITON_SCRATCH_POINTERS
+    is_tritons = block is not None and image.ends_with_global_pointers(data, symbol, len(_TRITON_SCRATCH_POINTERS))
     params = signatures.parameters(kernel, signature, is_tritons)
     given = ParamLayout(kernel, params).sizes
     hidden = len(_TRITON_SCRATCH_POINTERS) if is_tritons and sizes[:-2] == given else 0
