@@ -96,6 +96,8 @@ def find_variable(module: int, symbol: str) -> list[int] | None:
 
 
 def function_symbols(module: int) -> list[str]:
+    if not address_of("cuModuleEnumerateFunctions", 12040):
+        raise RuntimeError("listing a binary's kernels, or finding one by its C++ name, needs a driver for CUDA 12.4")
     count = call("cuModuleGetFunctionCount", module)
     functions = call("cuModuleEnumerateFunctions", count, module) if count else []
     return sorted(call("cuFuncGetName", function).decode(errors="replace") for function in functions)
