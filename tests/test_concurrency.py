@@ -1,5 +1,6 @@
 """Threads, signals, forks and exit."""
 
+import contextlib
 import gc
 import signal
 import threading
@@ -11,6 +12,7 @@ import triton
 
 import fastlaunch
 
+from binaries import SIGNATURE, loaded_modules, saxpy_cubin
 from features import UNLOAD, on_nvidia
 from kernels import OUT, X, Y, add, tuned
 from oracle import total
@@ -202,3 +204,47 @@ for _ in range(4):
 time.sleep(0.2)
 """
     assert "Error" not in python(START + source).stderr
+
+
+@pytest.mark.nvidia
+@pytest.mark.parametrize("other", ["prepares", "launches"])
+def test_threads_that_tune_copies_of_one_kernel_each_get_their_own_values_restored(fast, torch, other):
+    kernel, outs = tuned(restore_value=["out"]), [torch.full((8,), 1.0), torch.full((8,), 2.0)]
+    barrier = threading.Barrier(2)
+
+    def meet(_):
+        with contextlib.suppress(threading.BrokenBarrierError):  # as it is if one thread waits for the other
+            barrier.wait(1)
+
+    def work(out, n):
+        if n == 6 and other == "launches":
+            kernel[(1,)](out, out, out, n)
+        else:
+            fastlaunch.prepare(kernel, out, out, out, n, grid=(1,))
+
+    triton.jit(add)[(1,)](X, Y, OUT, 5)  # makes our driver the active one
+    fast.on_launch = meet
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, outs, (5, 6), timeout=60))
+    assert [out[0].item() for out in outs] == [1.0, 2.0]
+
+
+@pytest.mark.nvidia
+@pytest.mark.parametrize("kind", ["prepared", "loaded"])
+@pytest.mark.parametrize("name", ["registers", "spills", "blocks_per_multiprocessor"])
+def test_a_kernel_that_is_closed_while_a_property_is_read_stays_loaded_until_then(driver, monkeypatch, kind, name):
+    from fastlaunch.gpu import binary
+
+    def close_then_call(*args, call=binary.call):
+        monkeypatch.undo()
+        in_thread(lambda: (driver.set_device(0), kernel.close()))
+        return call(*args)
+
+    before = loaded_modules(driver)
+    if kind == "prepared":
+        kernel = fastlaunch.prepare(triton.jit(add), X, Y, OUT, 5)
+    else:
+        kernel = fastlaunch.load(saxpy_cubin(), "saxpy", SIGNATURE, 32)
+    expected = getattr(kernel, name)
+    monkeypatch.setattr(binary, "call", close_then_call)
+    assert getattr(kernel, name) == expected and kernel.closed and loaded_modules(driver) == before

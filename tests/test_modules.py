@@ -1,10 +1,12 @@
 """Binaries with several kernels, variables, C++ names and structs."""
 
+import copy
 import ctypes
 import struct
 
 import numpy as np
 import pytest
+from test_arrays import DLPack, Interface
 
 import fastlaunch
 from fastlaunch.prepared import image
@@ -182,3 +184,63 @@ def test_a_bf16_scalar_is_rounded_to_nearest_even(driver, module, torch):
         kernel[(1,)](0, value, 0, 0)
     expected = [*values.bfloat16().view(torch.uint16).tolist(), 0x3F81, 0xBF81, 0x7FFF]
     assert [launch.integer(1) for launch in driver.take()] == expected
+
+
+class Nested(ctypes.Structure):
+    _fields_ = (("a", ctypes.c_int), ("b", ctypes.c_int * 2))
+
+
+class Bits(ctypes.Structure):
+    _fields_ = (("a", ctypes.c_int, 4), ("b", ctypes.c_uint * 2))
+
+
+NESTED = np.dtype([("a", "i4"), ("b", "i4", 2)])
+
+
+@pytest.mark.parametrize("declared", [Nested, Bits, NESTED])
+def test_a_tuple_that_does_not_fit_its_struct_is_refused(driver, module, declared):
+    kernel = module.kernel("over(float*, float3)", ["*fp32", declared], 32)
+    bad = [(2**32 + 1, (2, 3)), (1, (2, np.int64(2**32))), (1, (2,)), (1, 2), (1.5, (2, 3)), (1, (2, 3.5))]
+    for fields in bad + [(8, (2, 3)), (1, (-1, 3))] * (declared is Bits):
+        with pytest.raises((TypeError, ValueError, OverflowError), match="argument 'arg1'"):
+            kernel[(1,)](X, fields)
+        kernel[(1,)](X, (1, (2, 3)))
+    assert {launch.params[1] for launch in driver.take()} == {struct.pack("3i", 1, 2, 3)}
+
+
+@pytest.mark.parametrize("array", [lambda: X, lambda: Interface(stream=0x90), lambda: DLPack(np.zeros(8, np.float32))])
+@pytest.mark.parametrize("kind", ["ctypes", "record", "array"])
+def test_bind_packs_a_struct_once_whatever_the_array(driver, module, array, kind):
+    kernel, records = module.kernel("over(float*, float3)", ["*fp32", FLOAT3], 32), np.zeros(1, FLOAT3)
+    value, block, bound = {"ctypes": Float3.from_buffer(records), "record": records[0], "array": records}[kind], [0], []
+    for records["x"] in (1, 2):
+        block[0] += 32
+        bound.append(kernel.bind((1,), array(), value, block=block))
+    for fire in bound * 2:
+        fire()
+    found = [(struct.unpack("3f", launch.params[1])[0], launch.block[0]) for launch in driver.take()]
+    assert found == [(1, 32), (2, 64)] * 2
+
+
+def test_copies_share_a_module_its_kernels_and_its_variables(driver):
+    before, module = loaded_modules(driver), fastlaunch.load_module(library_cubin())
+    for held in (module, module.kernel("bump", [], 32), module.variable("counter", "i4")):
+        assert copy.copy(held) is copy.deepcopy(held) is held
+    copied = copy.deepcopy(held)
+    del module, held
+    assert loaded_modules(driver) == before + 1 and copied.read() == 7
+
+
+@pytest.mark.parametrize("use", ["module.kernels", "module.kernel('fill<float>', ['*fp32', 'fp32'], 1)"])
+def test_a_module_on_an_old_driver_says_which_driver_it_needs(python, use):
+    source = f"""
+        import fastlaunch.testing
+
+        fastlaunch.testing.start(version=12020)
+        from binaries import library_cubin
+
+        module = fastlaunch.load_module(library_cubin())
+        {use}
+    """
+    last = python(source, check=False).stderr.splitlines()[-1]
+    assert last.startswith("RuntimeError") and "CUDA 12.4" in last

@@ -1,5 +1,8 @@
 """Prepared Triton kernels."""
 
+import contextvars
+import copy
+import functools
 import weakref
 
 import pytest
@@ -7,6 +10,7 @@ import triton
 import triton.language as tl
 from triton import Config, knobs
 from triton.experimental import gluon
+from triton.runtime.jit import JITFunction
 
 import fastlaunch
 from fastlaunch.testing import Buffer
@@ -384,3 +388,177 @@ def test_bad_input(driver, use, words):
         use(handle)
     handle[(1,)](X, Y, OUT, 5)
     assert len(driver.take()) == 1
+
+
+def hooked(**options):
+    return tuned(configs=[Config({"BLOCK": size}, pre_hook=lambda _: None) for size in (16, 32)], best=1, **options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: triton.heuristics({"BLOCK": lambda args: 32})(triton.jit(add)),
+        hooked,
+        lambda: triton.heuristics({"launch_pdl": lambda args: False})(hooked()),
+    ],
+)
+def test_bind_works_out_the_grid_once_if_each_call_is_a_whole_launch(driver, make):
+    handle, listed = fastlaunch.prepare(make(), X, Y, OUT, 64), [7]
+    bound = [handle.bind(lambda meta: (n // meta["BLOCK"],), X, Y, OUT, n=64) for n in (64, 128)]  # noqa: B023
+    bound.append(handle.bind(listed, X, Y, OUT, 64))
+    listed[0] = 9
+    for fire in bound * 2:
+        fire()
+    assert [launch.grid[0] for launch in driver.take()[-6:]] == [2, 4, 7] * 2
+
+
+def test_bind_fixes_the_grid_and_its_edits_for_a_kernel_with_scratch(driver):
+    def program():
+        triton.set_allocator(lambda *_: Buffer(tl.int8))
+        handle = fastlaunch.prepare(triton.jit(copy_with_device_descriptor), X, OUT, 32)
+        bound = [handle.bind(lambda meta: meta.update(rows=n) or (n // 16,), X, OUT, 16) for n in (32, 64)]  # noqa: B023
+        for fire in bound * 2:
+            fire()
+
+    contextvars.copy_context().run(program)
+    assert [(launch.grid[0], launch.integer(2)) for launch in driver.take()] == [(2, 32), (4, 64)] * 2
+
+
+def test_bind_fixes_a_descriptor_and_the_grid_follows_the_block_that_a_hook_gives_it(driver):
+    def set_block(arguments):
+        arguments["source"].block_shape = arguments["out"].block_shape = [32, 32]
+
+    def tiles(meta):
+        return (meta["source"].shape[0] // meta["source"].block_shape[0],)
+
+    kernel, tile = tuned(copy_tile, [Config({}, pre_hook=set_block)], key=()), descriptor()
+    bound = fastlaunch.prepare(kernel, descriptor(), descriptor()).bind(tiles, tile, tile)
+    tile.shape[0] = 32
+    bound()
+    bound()
+    kernel[tiles](descriptor(), descriptor())
+    assert len(driver.launches) == 3 and len(set(driver.launches)) == 1
+
+
+def widened(run, *args, grid, **kwargs):
+    return run(*args, grid=(2 * grid[0],), **{**kwargs, "num_warps": 8})
+
+
+class Wide(JITFunction):
+    def run(self, *args, **kwargs):
+        return widened(super().run, *args, **kwargs)
+
+
+def wrapped(kernel):
+    inner = kernel.run
+    kernel.run = lambda *args, **kwargs: widened(inner, *args, **kwargs)
+    return kernel
+
+
+@pytest.mark.parametrize("installed", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Wide(add),
+        lambda: tuned(Wide(add)),
+        lambda: wrapped(triton.jit(add)),
+        lambda: wrapped(wrapped(Wide(add))),
+        lambda: wrapped(triton.heuristics({"BLOCK": lambda _: 64})(triton.jit(add))),
+        lambda: tuned(wrapped(triton.jit(add))),
+    ],
+)
+def test_an_overridden_run_is_called_and_may_replace_the_grid(driver, make, installed):
+    with driver.on_stream(0x70):
+        make()[(1,)](X, Y, OUT, 5)
+    expected = driver.take()[-1]
+    if installed:
+        fastlaunch.install()
+    handle = fastlaunch.prepare(make(), X, Y, OUT, 5, grid=(1,))
+    driver.take()
+    bound = handle.bind((1,), X, Y, OUT, 5, stream=0x70)
+    for _ in range(2):
+        handle[(1,)](X, Y, OUT, 5, stream=0x70)
+        bound()
+    assert driver.take() == [expected] * 4 and expected.block[0] == 256
+
+
+def test_a_tuner_whose_run_was_wrapped_on_the_instance(driver):
+    kernel = tuned()
+    inner = kernel.run
+    kernel.run = lambda *args, **kwargs: inner(*args, **kwargs)
+    handle = fastlaunch.prepare(kernel, X, Y, OUT, 5)
+    for _ in range(2):
+        handle[(1,)](X, Y, OUT, 5, stream=0x70)
+    assert [launch.stream for launch in driver.take()] == [0, 0, 0x70, 0x70] and not kernel.fn.device_caches
+
+
+def test_a_run_that_goes_straight_to_tritons_takes_a_stream_only_with_the_drop_in(driver):
+    kernel = triton.jit(add)
+    kernel.run = functools.partial(kernel.run, num_warps=8)
+    with fastlaunch.prepare(kernel, X, Y, OUT, 5) as handle:
+        handle.bind((1,), X, Y, OUT, 5)()
+        with pytest.raises(RuntimeError, match="add: its `run` went straight to Triton's"):
+            handle[(1,)](X, Y, OUT, 5, stream=0x70)
+        fastlaunch.install()
+        handle[(1,)](X, Y, OUT, 5, stream=0x70)
+    kernel[(1,)](X, Y, OUT, 5)
+    assert [(launch.stream, launch.block[0]) for launch in driver.take()] == [(0, 256), (0, 256), (0x70, 256), (0, 256)]
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_every_callback_sees_the_callers_grid(driver, installed):
+    def see(given, *_, **__):
+        seen.append(given["grid"])
+        return 2
+
+    if installed:
+        fastlaunch.install()
+    seen, configs = [], [Config({"BLOCK": size}, pre_hook=see) for size in (64, 128)]
+    pruning = {"early_config_prune": lambda configs, _, **given: configs[: see(given)]}
+    inner = triton.heuristics({"num_stages": see})(triton.jit(add))
+    tuner = tuned(inner, configs, prune_configs_by=pruning, pre_hook=see, post_hook=see)
+    kernel = triton.heuristics({"maxnreg": lambda args: 32 * see(args), "launch_pdl": lambda _: False})(tuner)
+    handle = fastlaunch.prepare(kernel, X, Y, OUT, 64, grid=(2,))
+    for n in (64, 64, 128, 128):
+        handle[(2,)](X, Y, OUT, n, stream=0x70)
+    assert set(seen) == {(2,)} and [launch.stream for launch in driver.take()].count(0x70) == 4
+
+
+def test_copies_share_a_kernel(driver):
+    handle = fastlaunch.prepare(triton.jit(add), X, Y, OUT, 5)
+    for held in (handle, handle[(1,)], handle[grid]):
+        assert copy.copy(held) is copy.deepcopy(held) is held
+
+
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, fastlaunch.pointer, lambda tensor: (1, (tensor,))])
+def test_the_bound_launch_of_a_copied_model_uses_the_copys_tensors(driver, torch, wrap):
+    model, kernel, raw = torch.nn.Linear(2, 2), made_from("a, b, c"), fastlaunch.pointer(0x40000, "u8")
+    handle = fastlaunch.prepare(kernel, wrap(model.weight), raw, model.bias)
+    model.fire = handle.bind(lambda _: (3,), wrap(model.weight), raw, c=model.bias)
+    for each in (model, copy.deepcopy(model), copy.copy(model)):
+        each.fire()
+        each.fire()
+        kernel[(3,)](wrap(each.weight), raw, each.bias)
+        assert len(set(driver.take())) == 1
+
+
+def test_a_bound_launch_on_another_device_names_the_device(driver):
+    bound = fastlaunch.prepare(triton.jit(add), X, Y, OUT, 5).bind((1,), X, Y, OUT, 5)
+    driver.set_device(1)
+    with pytest.raises(RuntimeError, match="add, which was bound on device 0, while device 1 is current"):
+        bound()
+    driver.set_device(0)
+    bound()
+    assert len(driver.take()) == 1
+
+
+def test_close_unloads_a_kernel_whose_bound_launch_is_still_in_scope(driver):
+    before = loaded_modules(driver)
+    with fastlaunch.prepare(triton.jit(add), X, Y, OUT, 5) as handle:
+        bound = handle.bind((1,), X, Y, OUT, 5)
+        bound()
+        bound()
+    assert len(driver.modules) == before
+    for each in (bound, copy.deepcopy(bound)):
+        with pytest.raises(RuntimeError, match="closed"):
+            each()

@@ -1,21 +1,38 @@
 """What every prepared kernel can do, wherever its binary came from."""
 
+import contextlib
+import copyreg
 import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from fastlaunch import _launch, errors
 from fastlaunch._launch import Bound, Handle, HandlePlan, Unchanged
 from fastlaunch.arrays import state
 from fastlaunch.gpu import binary, device, release
+from fastlaunch.prepared import binding
 from fastlaunch.triton_backend.dispatcher import Source, sources_for
 
 Grid = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
 _Self = TypeVar("_Self", bound="Kernel")
 _PLACEMENT = ("stream", "workspace")
+
+# To `copy`, an object that reduces to a name is its own copy, as the function that Triton's `kernel[grid]` gives is.
+copyreg.pickle(_launch.HandleLaunch, lambda _: "kernel[grid]")
+
+
+class SharedByCopies:
+    """Loaded code is its own copy, as a function is."""
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +42,8 @@ class Binary:
     ptx: str | None
     cubin: bytes | None
     function: int
+    owner: object
+    """Keeps the function loaded, even if another thread closes the kernel."""
     threads: int
     shared_memory: int
     scratch: int
@@ -49,24 +68,28 @@ def _checked_workspace(array: Any, size: int, alignment: int, kernel: str) -> An
     return array
 
 
-class Kernel(Handle):
+class Kernel(Handle, SharedByCopies):
     """Made by `prepare` or `load`. Launch it as `kernel[grid](*arguments, stream=None, workspace=None)`."""
 
     _parameters: Mapping[str, inspect.Parameter]  # those that a launch is given
     _launch_options: tuple[str, ...] = ()  # keywords of a launch that are passed on after the parameters
     _passing = b""  # see `HandlePlan`
 
+    def __init__(self, name: str, layers: Any, counters: _launch.Counters) -> None:
+        super().__init__(name, layers, counters)
+        self._bound: weakref.WeakSet[Bound] = weakref.WeakSet()
+
     def bind(self, grid: Grid, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """Pack a launch once. The result takes no arguments, and makes that launch each time it is called."""
-        arrays = list(state.changeable((*args, *(value for key, value in kwargs.items() if self._is_argument(key)))))
-        bound = Bound(self, grid, args, kwargs, Unchanged(self.name, arrays, state.state_of) if arrays else None)
-        self._pack(bound)
-        return bound
+        return self._bind(grid, args, kwargs, [])
 
     def close(self) -> None:
         """Release the binaries, but for those that a CUDA graph has captured. Launching afterwards raises."""
         self._release()
         self._forget()
+        with contextlib.suppress(KeyError):  # the set is empty; other threads may be adding to it
+            while True:
+                self._bound.pop()._forget()
         release.flush()
 
     def __enter__(self: _Self) -> _Self:
@@ -81,7 +104,41 @@ class Kernel(Handle):
     def _is_argument(self, keyword: str) -> bool:
         return keyword == "workspace" or keyword in self._parameters
 
-    def _pack(self, bound: Bound) -> None:
+    def _bind(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: list[Any]) -> Bound:
+        passing = dict.fromkeys(self._launch_options, int(_launch.Passing.BY_VALUE))
+        passing.update(zip(self._parameters, self._passing, strict=False))
+
+        def fixed(name: str, value: Any) -> Any:
+            return binding.snapshot(value, passing.get(name) == _launch.Passing.BY_VALUE, keep)
+
+        names = self._positional_names(len(args))
+        args, kwargs = tuple(map(fixed, names, args)), {name: fixed(name, value) for name, value in kwargs.items()}
+        given = dict(zip(names, args, strict=True)) | kwargs
+        if not callable(grid):
+            grid = binding.snapshot(grid, True, keep)
+        elif not isinstance(grid, binding.FixedGrid):
+            grid = binding.FixedGrid(grid, self._varying(given))
+        arrays = list(state.changeable((*args, *(value for key, value in kwargs.items() if self._is_argument(key)))))
+        bound = Bound(self, grid, args, kwargs, Unchanged(self.name, arrays, state.state_of) if arrays else None, keep)
+        self._bound.add(bound)
+        self._pack(bound, grid, args, kwargs)
+        return bound
+
+    def _bind_copies(
+        self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: list[Any], memo: dict[int, Any]
+    ) -> Bound:
+        """The deep copy of a bound launch. That of a model launches on the new model's arrays."""
+        copies = {name: binding.with_copied_arrays(value, memo) for name, value in kwargs.items()}
+        return self._bind(grid, binding.with_copied_arrays(args, memo), copies, list(keep))
+
+    def _positional_names(self, count: int) -> list[str]:
+        return [*self._parameters, *["*args"] * count][:count]
+
+    def _varying(self, given: dict[str, Any]) -> Collection[str]:
+        """The arguments that a grid callable may see change between launches that are all given these."""
+        return ()
+
+    def _pack(self, bound: Bound, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (packed := bound._rehearse()) is not None:
             bound._repeat(packed, None)
 
@@ -91,6 +148,10 @@ class Kernel(Handle):
 
     def _binary(self) -> Binary:
         raise NotImplementedError
+
+    def _attribute(self, which: str) -> int:
+        found = self._binary()  # held until the driver has answered
+        return binary.attribute(found.function, which)
 
     def _inner_call(self, sources: dict[str, Any], positional: int) -> tuple[list[Source], dict[str, Source]]:
         """The positional and keyword arguments to pass on, from where the caller has put each parameter."""
@@ -122,12 +183,12 @@ class Kernel(Handle):
     @property
     def registers(self) -> int:
         """Per thread."""
-        return binary.attribute(self._binary().function, "NUM_REGS")
+        return self._attribute("NUM_REGS")
 
     @property
     def spills(self) -> int:
         """Local memory per thread, in 32-bit words."""
-        return binary.attribute(self._binary().function, "LOCAL_SIZE_BYTES") // 4
+        return self._attribute("LOCAL_SIZE_BYTES") // 4
 
     @property
     def blocks_per_multiprocessor(self) -> int:
@@ -161,7 +222,7 @@ class Kernel(Handle):
         *options, stream, workspace = (sources.pop(name) if self._takes(name) else (None,) for name in own)
         leading, named = self._inner_call(sources, positional)
         passing = self._passing + bytes([_launch.Passing.BY_VALUE] * len(options))
-        names = [*self._parameters, *["*args"] * positional][:positional]
+        names = self._positional_names(positional)
         return HandlePlan(leading + options, named, stream, workspace, (*names, *keywords), passing)
 
     def _workspace(self, array: Any) -> Callable[[int, int, str], Any]:

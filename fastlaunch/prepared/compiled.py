@@ -1,7 +1,9 @@
 """`prepare`: a handle for a Triton kernel."""
 
 import dataclasses
+import inspect
 import itertools
+from collections.abc import Collection
 from typing import Any
 
 from triton.backends.nvidia.compiler import CUDAOptions
@@ -11,9 +13,9 @@ from fastlaunch import _launch, counting, errors
 from fastlaunch._launch import Bound, PerLaunch
 from fastlaunch.arrays import state
 from fastlaunch.gpu import release
-from fastlaunch.prepared import layers
+from fastlaunch.prepared import binding, layers
 from fastlaunch.prepared.base import Binary, Grid, Kernel
-from fastlaunch.triton_backend import driver, versions
+from fastlaunch.triton_backend import dispatcher, driver, versions
 from fastlaunch.triton_backend.configure import configure_core
 from fastlaunch.triton_backend.dispatcher import Source
 
@@ -53,9 +55,8 @@ class PreparedKernel(Kernel):
         keywords = {name: self._example(value, name) if name in runtime else value for name, value in keywords.items()}
         try:
             has_read_only = state.any_read_only((*examples, *keywords.values()))
-            compiled = outermost.run(
-                *examples, grid=_launch.LaunchOverrides(grid, None, has_read_only), warmup=True, **keywords
-            )
+            with _launch.Carrier(jit, _launch.LaunchOverrides(grid, None, has_read_only)):
+                compiled = outermost.run(*examples, grid=grid, warmup=True, **keywords)
         except layers.NeedsGrid:
             return
         finally:
@@ -64,7 +65,10 @@ class PreparedKernel(Kernel):
                     tuner.nargs = None
         if compiled is not None:
             self._latest = compiled.result() if hasattr(type(compiled), "result") else compiled
-            self._innermost.load(self._latest)
+            if self._latest.src.fn is jit:
+                self._innermost.load(self._latest)
+            else:  # a replaced `run` has called the original kernel, which owns this one
+                dispatcher.load(self._latest)
 
     def _example(self, value: Any, name: str) -> Any:
         try:
@@ -72,9 +76,27 @@ class PreparedKernel(Kernel):
         except Exception as error:
             raise errors.blame(error, self.name, name) from None
 
-    def _pack(self, bound: Bound) -> None:
+    def _varying(self, given: dict[str, Any]) -> Collection[str]:
+        if any(map(layers.overrides_run, self._wrappers)):
+            return self._declared
+        descriptors = {name for name, value in given.items() if binding.holds_descriptor(value)}  # hooks edit them
+        return (descriptors & self._declared.keys()).union(*map(layers.supplied_by, self._wrappers))
+
+    def _settle(self, grid: binding.FixedGrid, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Work out the grid for each config, without a launch."""
+        kwargs = {name: value for name, value in kwargs.items() if name in self._parameters}
+        try:
+            given = inspect.Signature(list(self._parameters.values())).bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise errors.blame(error, self.name) from None
+        given = {name: self._example(value, name) for name, value in given.items()}
+        layers.try_grid([*self._wrappers, self._innermost], given | self._fixed | {"grid": grid, "warmup": False})
+
+    def _pack(self, bound: Bound, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         kernel = self._innermost.kernel
         if kernel.pre_run_hooks or any(map(layers.has_hooks, self._wrappers)):
+            if callable(grid):
+                self._settle(grid, args, kwargs)
             return  # a rehearsal would run them, and they may write to the arrays
         packed = bound._rehearse()
         if packed is not None and all(map(layers.only_chooses_a_config, self._wrappers)):
@@ -110,6 +132,7 @@ class PreparedKernel(Kernel):
             ptx=compiled.asm.get("ptx"),
             cubin=compiled.kernel,
             function=compiled.function,
+            owner=compiled,
             threads=32 * metadata["num_warps"],
             shared_memory=metadata["shared"],
             scratch=metadata["global_scratch_size"] * metadata["num_ctas"],
@@ -121,6 +144,7 @@ def prepare(kernel: Any, /, *example_args: Any, grid: Grid | None = None, **cons
     """Compile and load a kernel for arguments like these, and return a handle that is given only the runtime ones.
 
     Nothing is launched except to tune, which needs `grid`; without it, an autotuned kernel tunes at its first launch.
+    The `pre_hook` of the chosen config is run on the examples.
     """
     if reason := versions.why_unsupported():
         raise RuntimeError(reason)

@@ -133,13 +133,14 @@ class LoadedKernel(Kernel):
 
     def _binary(self) -> Binary:
         copies, options = self._open(), self._options
-        is_binary = cubin.is_binary(copies.image)
+        resident, is_binary = copies.on(), cubin.is_binary(copies.image)
         return Binary(
             signature=dict(self._interface.signature),
             options=dataclasses.asdict(options),
             ptx=None if is_binary else copies.image.rstrip(b"\0").decode(errors="replace"),
             cubin=copies.image if is_binary else None,
-            function=copies.on().function(self._symbol)[1],
+            function=resident.function(self._symbol)[1],
+            owner=resident,
             threads=math.prod(options.block or [0]),
             shared_memory=options.shared_memory,
             scratch=options.scratch * self._interface.ctas,

@@ -9,7 +9,7 @@ from triton.compiler.compiler import CompiledKernel
 from fastlaunch import errors
 from fastlaunch.gpu import release
 from fastlaunch.prepared import image, interfaces, names, signatures
-from fastlaunch.prepared.base import Kernel
+from fastlaunch.prepared.base import Kernel, SharedByCopies
 from fastlaunch.prepared.loaded import Dimensions, LoadedKernel, Options
 from fastlaunch.prepared.resident import Copies
 from fastlaunch.prepared.variables import Variable
@@ -37,7 +37,7 @@ def _kernel(copies: Copies, name: str, signature: Any, options: Options) -> Kern
     return LoadedKernel(copies, name, symbol, interface, options)
 
 
-class Module:
+class Module(SharedByCopies):
     """Made by `load_module`. Its kernels share its variables, of which each device has a copy."""
 
     def __init__(self, copies: Copies) -> None:

@@ -18,7 +18,7 @@ Signature = Sequence[Any] | Mapping[str, Any]
 _TRITON_MULTIPLE = 16  # what Triton specializes pointers and integers on
 _TYPE = re.compile(r"(\*k?)?(\w+)(?::(\d{1,9}))?", re.ASCII)
 _CTYPES_SCALAR = ctypes.c_int.__mro__[1]
-_CTYPES: tuple[type, ...] = (_CTYPES_SCALAR, ctypes.Structure, ctypes.Union, ctypes.Array)
+CTYPES: tuple[type, ...] = (_CTYPES_SCALAR, ctypes.Structure, ctypes.Union, ctypes.Array)
 _ASSUMED = (
     ", which a binary of Triton's may rely on. Give load() the CompiledKernel, or, if the binary was not specialized "
     "on this argument, write its type as '{}'"
@@ -54,29 +54,67 @@ def _fields(dtype: Any) -> Any:
     return ([(_fields(part[0]), part[1]) for part in parts], dtype.itemsize) if parts else dtype.str
 
 
-def _as_bytes(declared: Any, value: Any) -> Any:
+def _integers(bits: int, kind: str) -> range | None:
+    """The values of a number with that kind of NumPy's, if it is an integer."""
+    return {"b": range(2), "u": range(2**bits), "i": range(-(2 ** (bits - 1)), 2 ** (bits - 1))}.get(kind)
+
+
+def _form(declared: Any, bits: int | None = None) -> Any:
+    """What a value must look like: a list for a struct or an array, a range for an integer, and otherwise None."""
+    if isinstance(declared, np.dtype):
+        if declared.shape:
+            return [_form(np.dtype((declared.base, declared.shape[1:])))] * declared.shape[0]
+        if declared.names is not None:
+            return [_form(declared[name]) for name in declared.names]
+        return _integers(bits or 8 * declared.itemsize or 1, declared.kind)
+    if issubclass(declared, ctypes.Array):
+        return [_form(declared._type_)] * declared._length_
+    if issubclass(declared, ctypes.Structure | ctypes.Union):
+        return [_form(*field[1:]) for cls in declared.__mro__[::-1] for field in vars(cls).get("_fields_", ())]
+    is_integer = issubclass(declared, _CTYPES_SCALAR) and declared._type_ in "?bBhHiIlLqQP"
+    return _form(np.dtype(declared._type_), bits) if is_integer else None
+
+
+def _check_fields(form: Any, value: Any) -> None:
+    """NumPy and ctypes would wrap an integer, drop a fraction, and zero or repeat to fill what is missing."""
+    if isinstance(form, range):
+        if value is not None and not isinstance(value, CTYPES):
+            if int(value) != value:
+                raise TypeError(f"expected an integer field, got {value!r}")
+            if int(value) not in form:
+                raise OverflowError(f"{value} does not fit a field of {form[0]} to {form[-1]}")
+    elif form is not None and not isinstance(value, (*CTYPES, bytes, str)):
+        if not isinstance(value, Sequence | np.ndarray | np.void):
+            raise TypeError(f"expected a tuple of {len(form)} fields, got {type(value).__name__}")
+        if len(value) != len(form):
+            raise ValueError(f"expected {len(form)} fields, and {len(value)} were given")
+        for part, field in zip(form, value, strict=True):
+            if part is not None:
+                _check_fields(part, field)
+
+
+def _as_bytes(declared: Any, form: Any, value: Any) -> Any:
     """Something with the buffer protocol, from a record, a ctypes object or a tuple of the fields."""
     is_ctypes = isinstance(declared, type)
     if is_ctypes and isinstance(value, declared):
         return value
-    if is_ctypes and isinstance(value, tuple):
-        count = getattr(declared, "_length_", None) or len(declared._fields_)
-        if len(value) != count:  # ctypes would make the missing ones zero
-            raise ValueError(f"{declared.__name__} has {count} fields, and {len(value)} were given")
-        return declared(*value)
+    if isinstance(value, tuple):
+        _check_fields(form, value)
+        if is_ctypes:
+            return declared(*value)
     dtype = np.dtype(declared)
     if isinstance(value, tuple) or (dtype.kind == "c" and isinstance(value, numbers.Complex)):
         value = np.array(value, dtype.base)
     if isinstance(value, np.ndarray | np.generic) and _fields(value.dtype) == _fields(dtype.base):
         return value.tobytes()
-    if isinstance(value, _CTYPES) and _fields(np.dtype(type(value)).base) == _fields(dtype.base):
+    if isinstance(value, CTYPES) and _fields(np.dtype(type(value)).base) == _fields(dtype.base):
         return value
     shown = declared.__name__ if is_ctypes else dtype
     raise TypeError(f"expected a value of {shown}, got {getattr(value, 'dtype', type(value).__name__)}")
 
 
 def _struct(declared: Any) -> Param:
-    convert = functools.partial(_as_bytes, declared)
+    convert = functools.partial(_as_bytes, declared, _form(declared))
     if isinstance(declared, type):
         return StructParam(ctypes.sizeof(declared), declared, None, convert)
     if declared.hasobject or not declared.isnative:
@@ -90,7 +128,7 @@ def _spelled(declared: Any) -> Any:
         return declared
     if declared is ctypes.c_void_p:
         return "*void"
-    if isinstance(declared, type) and issubclass(declared, _CTYPES[1:]):
+    if isinstance(declared, type) and issubclass(declared, CTYPES[1:]):
         return declared
     is_scalar = isinstance(declared, type) and issubclass(declared, (np.number, np.bool_, _CTYPES_SCALAR))
     if not is_scalar and not isinstance(declared, np.dtype):

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from fastlaunch.gpu import device, memory
+from fastlaunch.prepared.base import SharedByCopies
 from fastlaunch.prepared.resident import Resident
 
 
-class Variable:
+class Variable(SharedByCopies):
     """Made by `Module.variable`. It is one device's copy, keeps that loaded, and is an array to kernels and CuPy."""
 
     def __init__(self, resident: Resident, name: str, dtype: Any, shape: int | Sequence[int] | None) -> None:

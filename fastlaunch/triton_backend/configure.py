@@ -45,8 +45,9 @@ def _original(owner: type, name: str) -> Any:
     return next(filter(is_it, gc.get_referrers(namespace)), None) or copy_of(copy_of)
 
 
-def copy_of(function: Any) -> Any:
-    copy = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+def copy_of(function: Any, closure: tuple[types.CellType, ...] | None = None) -> Any:
+    code, name = function.__code__, function.__name__
+    copy = types.FunctionType(code, function.__globals__, name, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 

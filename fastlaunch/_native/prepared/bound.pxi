@@ -43,33 +43,58 @@ cdef class Bound(Callable):
     cdef PerLaunch per_launch  # None for a loaded binary
     cdef object producer_stream  # if not None, gives the stream
     cdef bint has_stream, has_workspace
+    cdef object keep  # owns what the values point to
+    cdef object __weakref__
 
-    def __init__(self, Handle handle not None, grid, tuple args not None, dict kwargs not None, Unchanged arrays):
-        self.handle, self.grid, self.arrays = handle, grid, arrays
+    def __init__(self, Handle handle not None, grid, tuple args not None, dict kwargs not None, Unchanged arrays, keep):
+        self.handle, self.grid, self.arrays, self.keep = handle, grid, arrays, keep
         self.values, self.names = args + tuple(kwargs.values()), tuple(kwargs)
         self.has_stream = kwargs.get("stream") is not None and handle._takes("stream")
         self.has_workspace = kwargs.get("workspace") is not None and handle._takes("workspace")
         check_open(handle)
 
+    def __copy__(self):
+        return self
+
+    def __deepcopy__(self, memo):
+        if self.handle.closed:
+            return self
+        cdef Call call = call_of(self.values, self.names)
+        return self.handle._bind_copies(self.grid, positional_of(&call), keywords_of(&call), self.keep, memo)
+
     cdef object call(self, Call* call):
         cdef LaunchConfig config
+        cdef int status
+        cdef Packed packed = self.packed  # keeps the binary loaded even if another thread closes the handle
         if unlikely(call.positional or call.keywords or self.handle.closed):
             self.refuse()
         if self.arrays is not None:
             self.arrays.check()
-        if unlikely(self.packed is None or (self.per_launch is not None and self.per_launch.has_work())
+        if unlikely(packed is None or (self.per_launch is not None and self.per_launch.has_work())
                     or is_intercepted()):
             return self.invoke(None)
-        config = self.packed.config
+        config = packed.config
         if not self.has_stream:
-            current_stream(self.packed.spec.device, &config.stream)
+            current_stream(packed.spec.device, &config.stream)
             if unlikely(self.producer_stream is not None):
                 if is_capturing(config.stream):
                     return self.invoke(None)
                 config.stream = resolve_stream(self.producer_stream)
-        notice_capture(self.packed.spec, config.stream)
-        call_driver(self.packed.spec, &config, self.packed.packing.params)
+        notice_capture(packed.spec, config.stream)
+        with nogil:
+            status = cuda_api().cuLaunchKernelEx(&config, packed.spec.function, packed.packing.params, NULL)
+        if unlikely(status != 0):
+            self.failed(status, packed.spec, &config, packed.packing.params)
         self.handle.counters.fast += 1
+
+    cdef int failed(self, int status, LaunchSpec spec, LaunchConfig* config, void** params) except -1:
+        """Neither the context nor the device is asked for before the launch."""
+        if ensure_context(spec.device):
+            return call_driver(spec, config, params)
+        if current_device() != spec.device:
+            return fail(status, f"launching {self.handle.name}, which was bound on device {spec.device}, while device "
+                                f"{current_device()} is current: bind it on each device")
+        return launch_failed(status, spec, config, params)
 
     cdef int refuse(self) except -1:
         check_open(self.handle)
@@ -97,6 +122,10 @@ cdef class Bound(Callable):
                 producer_streams.add(None)
             elif (<Pointer>array).producer_stream is not None:
                 producer_streams.add((<Pointer>array).producer_stream)
-        if (all([stream is None or callable(stream) for stream in producer_streams])
+        if (not self.handle.closed and all([stream is None or callable(stream) for stream in producer_streams])
                 and (self.has_stream or len(producer_streams) <= 1)):
             self.packed, self.per_launch, self.producer_stream = packed, per_launch, next(iter(producer_streams), None)
+
+    def _forget(self):
+        """Let go of the binary."""
+        self.packed = None

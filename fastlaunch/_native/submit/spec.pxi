@@ -89,7 +89,7 @@ cdef class LaunchSpec:
 @cython.final
 @cython.freelist(8)
 cdef class LaunchOverrides:
-    """A grid, with what a prepared kernel's caller says beside it. Triton's wrappers pass it on as the grid."""
+    """A grid, with what a prepared kernel's caller says beside it. The core's layers pass it on as the grid."""
 
     cdef readonly object grid
     cdef void* stream
@@ -102,3 +102,63 @@ cdef class LaunchOverrides:
 
     def __init__(self, grid, workspace, bint has_read_only=False):
         self.grid, self.workspace, self.has_read_only = grid, workspace, has_read_only
+
+
+cdef inline PyObject* callers_grid(PyObject* grid) noexcept:
+    """What a user's callback is shown. `grid` may be NULL."""
+    is_wrapped = grid != NULL and type(<object>grid) is LaunchOverrides
+    return <PyObject*>(<LaunchOverrides>grid).grid if unlikely(is_wrapped) else grid
+
+
+cdef dict carriers = {}  # the innermost Carrier, by thread
+
+
+@cython.final
+cdef class Carrier:
+    """Takes overrides past Python code, which may read or replace the grid and so is given the caller's own.
+
+    Within its `with` block, a `run(grid=...)` of this thread that reaches the kernel's dispatcher picks them up.
+    """
+
+    cdef LaunchOverrides overrides
+    cdef object function  # the Python function under all of the kernel's wrappers
+    cdef Carrier outer
+    cdef bint has_arrived
+
+    def __init__(self, kernel, LaunchOverrides overrides not None):
+        while not PyFunction_Check(<PyObject*>kernel):
+            kernel = kernel.fn
+        self.function, self.overrides = kernel, overrides
+
+    def __enter__(self):
+        self.outer = current_carrier()
+        carriers[<size_t>PyThreadState_Get()] = self
+
+    def __exit__(self, *_):
+        if self.outer is None:
+            del carriers[<size_t>PyThreadState_Get()]
+        else:
+            carriers[<size_t>PyThreadState_Get()] = self.outer
+
+    @staticmethod
+    def has_read_only():
+        """Of the overrides that this thread is carrying."""
+        cdef Carrier carrier = current_carrier()
+        return carrier is not None and carrier.overrides.has_read_only
+
+
+cdef inline bint any_thread_carries() noexcept:
+    return len(carriers) != 0
+
+
+cdef Carrier current_carrier():
+    return carriers.get(<size_t>PyThreadState_Get())
+
+
+cdef PyObject* pick_up_overrides(kernel, PyObject* grid) except NULL:
+    """The grid, within the overrides that are being carried to the JITFunction if there are any."""
+    cdef Carrier carrier = current_carrier()
+    if carrier is None or carrier.function is not kernel.fn:
+        return grid
+    carrier.overrides.grid, carrier.has_arrived = <object>grid, True
+    return <PyObject*>carrier.overrides

@@ -85,11 +85,16 @@ cdef class AutotunerLayer(WrapperLayer):
         try:
             choice = choose(self, call, frame) if likely(can_wrap(self, call)) else None
             if unlikely(choice is None):
-                return forward(tuning.cold_run(self, self.stock_run), <PyObject*>self.kernel, call)
+                return forward_run(self.kernel, tuning.cold_run(self, self.stock_run), <PyObject*>self.kernel, call)
             return run_choice(self, <ConfigKeywords>choice, call, frame)
         finally:
             frame.tuner = NULL
             release_frame(frame)
+
+
+def tuning_lock(tuner):
+    """Held while the Autotuner tunes."""
+    return (<AutotunerLayer?>layer_of(tuner, AutotunerLayer)).lock
 
 
 cdef inline ConfigKeywords choose(AutotunerLayer self, Call* call, Frame* frame):

@@ -90,6 +90,6 @@ cdef dict callback_arguments(tuple parameters, Call* call):
     cdef dict shown = {}
     put_items(shown, tuple_items(<PyObject*>parameters), call.values, min(len(parameters), call.positional))
     if call.grid != NULL:
-        shown["grid"], shown["warmup"] = <object>call.grid, False
+        shown["grid"], shown["warmup"] = <object>callers_grid(call.grid), False
     put_items(shown, call.names, call.values + call.positional, call.keywords)
     return shown

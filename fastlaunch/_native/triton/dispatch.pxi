@@ -158,12 +158,14 @@ cdef inline object dispatch(Dispatcher self, PyObject* plan, Call* call, int dev
         grid = bound[count - 2]
         if <object>bound[count - 1]:
             return warm_up(self, call, device, <object>pipeline)
+        if unlikely(any_thread_carries()):
+            grid = pick_up_overrides(self.kernel, grid)
     cdef int findings = make_key(self, plan, bound, pipeline, request)
     if unlikely(findings != 0):
         if call.unchecked:
             return CHECK_FIRST
         if findings & FOUND_UNKNOWN:
-            return leave_unknown(self, call, device)
+            return leave_unknown(self, call, device, grid)
 
     cdef PyObject* variant = look_up(<PyObject*>(<KernelPlan>plan).table, &frame.key)
     cdef bint hit = True
@@ -224,8 +226,10 @@ cdef object leave(Dispatcher self, Call* call, reason):
     return compiled
 
 
-cdef object leave_unknown(Dispatcher self, Call* call, int device):
+cdef object leave_unknown(Dispatcher self, Call* call, int device, PyObject* grid):
     self.explain(device, positional_of(call), keywords_of(call))
+    if callers_grid(grid) != grid:  # Triton would launch without the overrides
+        raise TypeError(f"{self.kernel.__name__}: an argument is of a kind that only Triton can launch")
     return leave(self, call, "an argument is of an unknown kind")
 
 

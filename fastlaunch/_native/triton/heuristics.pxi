@@ -59,7 +59,7 @@ cdef int apply_heuristics(HeuristicsLayer self, HeuristicsPlan plan, tuple funct
     """Add each result to the call, whose values have room for those and the grid."""
     cdef Py_ssize_t i, place, slot, size = plan.count, count = Py_SIZE(<PyObject*>functions)
     cdef PyObject** values = <PyObject**>alloca((plan.count + count) * sizeof(PyObject*))  # of `plan.keys`
-    inner.values[inner.positional + inner.keywords] = inner.grid
+    inner.values[inner.positional + inner.keywords] = callers_grid(inner.grid)
     bind(plan, inner, values)
     if unlikely(not has_codes(plan.recipe, functions)):
         choose_recipe(plan, functions)

@@ -117,7 +117,26 @@ cdef Layer find_layer(kernel):
 
 
 cdef object run_python(kernel, Call* call):
-    return forward(kernel.run, NULL, call)
+    return forward_run(kernel, kernel.run, NULL, call)
+
+
+cdef inline object forward_run(kernel, function, PyObject* first, Call* call):
+    """`forward`, to a `run` in Python that goes on to the kernel's dispatcher."""
+    if likely(callers_grid(call.grid) == call.grid):
+        return forward(function, first, call)
+    return forward_with_carrier(kernel, function, first, call[0])
+
+
+cdef object forward_with_carrier(kernel, function, PyObject* first, Call call):
+    cdef Carrier carrier = Carrier(kernel, <object>call.grid)
+    grid = carrier.overrides.grid
+    call.grid = <PyObject*>grid
+    with carrier:
+        compiled = forward(function, first, &call)
+    if compiled is not None and not carrier.has_arrived:
+        raise RuntimeError(f"{carrier.function.__name__}: its `run` went straight to Triton's, which launched without "
+                           "the stream or the workspace: call super().run there, or call fastlaunch.install()")
+    return compiled
 
 
 cdef object run_as(layer_class, kernel, Call* call):
@@ -131,7 +150,7 @@ cdef object run_as(layer_class, kernel, Call* call):
 
 
 cdef object run_stock(Layer layer, Call* call):
-    return forward(layer.stock_run, <PyObject*>layer.kernel, call)
+    return forward_run(layer.kernel, layer.stock_run, <PyObject*>layer.kernel, call)
 
 
 cdef class WrapperLayer(Layer):
