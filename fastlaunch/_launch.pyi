@@ -335,6 +335,16 @@ class Handle:
     def _grid_arguments(self, values: tuple[Any, ...]) -> dict[str, Any]: ...
 
 @final
+class FixedGrid(Callable):
+    def __init__(
+        self,
+        function: Function[..., Any],
+        varying: tuple[str, ...],
+        hashable: Function[[Any], Any],
+        work_out: Function[..., tuple[Any, dict[str, Any]]],
+    ) -> None: ...
+
+@final
 class HandleLaunch(Callable): ...
 
 def guard_compiled(

@@ -390,6 +390,12 @@ def test_bad_input(driver, use, words):
     assert len(driver.take()) == 1
 
 
+def wrapped_as_it_is(kernel):
+    inner = kernel.run
+    kernel.run = lambda *args, **kwargs: inner(*args, **kwargs)
+    return kernel
+
+
 def hooked(**options):
     return tuned(configs=[Config({"BLOCK": size}, pre_hook=lambda _: None) for size in (16, 32)], best=1, **options)
 
@@ -399,6 +405,7 @@ def hooked(**options):
     [
         lambda: triton.heuristics({"BLOCK": lambda args: 32})(triton.jit(add)),
         hooked,
+        lambda: wrapped_as_it_is(hooked()),
         lambda: triton.heuristics({"launch_pdl": lambda args: False})(hooked()),
     ],
 )
@@ -482,10 +489,18 @@ def test_an_overridden_run_is_called_and_may_replace_the_grid(driver, make, inst
     assert driver.take() == [expected] * 4 and expected.block[0] == 256
 
 
+def test_a_bound_launch_with_an_overridden_run_takes_a_bare_address(driver):
+    raw = fastlaunch.pointer(0x1000, "fp32")
+    bound = fastlaunch.prepare(wrapped_as_it_is(triton.jit(add)), raw, Y, OUT, 5).bind(
+        lambda meta: (len(meta),), raw, Y, OUT, 5
+    )
+    bound()
+    bound()
+    assert [launch.grid[0] for launch in driver.take()] == [5, 5]
+
+
 def test_a_tuner_whose_run_was_wrapped_on_the_instance(driver):
-    kernel = tuned()
-    inner = kernel.run
-    kernel.run = lambda *args, **kwargs: inner(*args, **kwargs)
+    kernel = wrapped_as_it_is(tuned())
     handle = fastlaunch.prepare(kernel, X, Y, OUT, 5)
     for _ in range(2):
         handle[(1,)](X, Y, OUT, 5, stream=0x70)

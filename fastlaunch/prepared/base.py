@@ -116,8 +116,8 @@ class Kernel(Handle, SharedByCopies):
         given = dict(zip(names, args, strict=True)) | kwargs
         if not callable(grid):
             grid = binding.snapshot(grid, True, keep)
-        elif not isinstance(grid, binding.FixedGrid):
-            grid = binding.FixedGrid(grid, self._varying(given))
+        elif not isinstance(grid, _launch.FixedGrid):
+            grid = binding.fixed_grid(grid, self._varying(given))
         arrays = list(state.changeable((*args, *(value for key, value in kwargs.items() if self._is_argument(key)))))
         bound = Bound(self, grid, args, kwargs, Unchanged(self.name, arrays, state.state_of) if arrays else None, keep)
         self._bound.add(bound)

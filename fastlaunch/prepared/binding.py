@@ -9,11 +9,9 @@ import numpy as np
 from triton.runtime.jit import TensorWrapper
 
 from fastlaunch import python_private
-from fastlaunch._launch import Pointer
+from fastlaunch._launch import FixedGrid, Pointer
 from fastlaunch.arrays import pointer, protocols
 from fastlaunch.prepared.signatures import CTYPES
-
-_MOST_GRIDS = 1024  # of one bound launch
 
 
 def _is_descriptor(value: Any) -> bool:
@@ -75,25 +73,16 @@ def _choice(value: Any) -> Any:
     return value if value.__hash__ is not None else repr(value)
 
 
-class FixedGrid:
-    """A grid callable that is called once for each set of values that it reads of the `varying` arguments."""
+def _work_out(function: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    shown = dict(arguments)
+    grid = snapshot(function(shown), True, [])
+    return grid, {name: value for name, value in shown.items() if value is not arguments.get(name)}
 
-    def __init__(self, function: Callable[[dict[str, Any]], Any], varying: Collection[str]) -> None:
-        read = python_private.keys_read_by(function.__code__) if isinstance(function, types.FunctionType) else None
-        self._function, self._varying = function, [name for name in varying if read is None or name in read]
-        self._known: dict[tuple[Any, ...], tuple[Any, dict[str, Any]]] = {}
 
-    def __call__(self, arguments: dict[str, Any]) -> Any:
-        key = tuple([_choice(arguments.get(name)) for name in self._varying])
-        found = self._known.get(key)
-        if found is None:
-            shown = dict(arguments)
-            grid = snapshot(self._function(shown), True, [])
-            found = grid, {name: value for name, value in shown.items() if value is not arguments.get(name)}
-            if len(self._known) < _MOST_GRIDS:
-                self._known[key] = found
-        arguments.update(found[1])  # its edits reach the kernel, as in Triton
-        return found[0]
+def fixed_grid(function: Callable[[dict[str, Any]], Any], varying: Collection[str]) -> FixedGrid:
+    """Calls the function once for each set of values that it reads of the `varying` arguments."""
+    read = python_private.keys_read_by(function.__code__) if isinstance(function, types.FunctionType) else None
+    return FixedGrid(function, tuple(name for name in varying if read is None or name in read), _choice, _work_out)
 
 
 def holds_descriptor(value: Any) -> bool:

@@ -82,7 +82,7 @@ class PreparedKernel(Kernel):
         descriptors = {name for name, value in given.items() if binding.holds_descriptor(value)}  # hooks edit them
         return (descriptors & self._declared.keys()).union(*map(layers.supplied_by, self._wrappers))
 
-    def _settle(self, grid: binding.FixedGrid, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _settle(self, grid: _launch.FixedGrid, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Work out the grid for each config, without a launch."""
         kwargs = {name: value for name, value in kwargs.items() if name in self._parameters}
         try:

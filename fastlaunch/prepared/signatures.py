@@ -75,22 +75,29 @@ def _form(declared: Any, bits: int | None = None) -> Any:
     return _form(np.dtype(declared._type_), bits) if is_integer else None
 
 
-def _check_fields(form: Any, value: Any) -> None:
+def _check_integer(values: range, field: Any) -> None:
+    if field is not None and not isinstance(field, CTYPES):
+        if int(field) != field:
+            raise TypeError(f"expected an integer field, got {field!r}")
+        if int(field) not in values:
+            raise OverflowError(f"{field} does not fit a field of {values[0]} to {values[-1]}")
+
+
+def _check_fields(form: list[Any], fields: Any) -> None:
     """NumPy and ctypes would wrap an integer, drop a fraction, and zero or repeat to fill what is missing."""
-    if isinstance(form, range):
-        if value is not None and not isinstance(value, CTYPES):
-            if int(value) != value:
-                raise TypeError(f"expected an integer field, got {value!r}")
-            if int(value) not in form:
-                raise OverflowError(f"{value} does not fit a field of {form[0]} to {form[-1]}")
-    elif form is not None and not isinstance(value, (*CTYPES, bytes, str)):
-        if not isinstance(value, Sequence | np.ndarray | np.void):
-            raise TypeError(f"expected a tuple of {len(form)} fields, got {type(value).__name__}")
-        if len(value) != len(form):
-            raise ValueError(f"expected {len(form)} fields, and {len(value)} were given")
-        for part, field in zip(form, value, strict=True):
-            if part is not None:
-                _check_fields(part, field)
+    if len(fields) != len(form):
+        raise ValueError(f"expected {len(form)} fields, and {len(fields)} were given")
+    for at, part in enumerate(form):
+        if part is None:
+            continue
+        field = fields[at]
+        if type(part) is range:
+            if type(field) is not int or field not in part:
+                _check_integer(part, field)
+        elif isinstance(field, tuple | list | np.ndarray | np.void | range):
+            _check_fields(part, field)
+        elif not isinstance(field, (*CTYPES, bytes, str)):
+            raise TypeError(f"expected a tuple of {len(part)} fields, got {type(field).__name__}")
 
 
 def _as_bytes(declared: Any, form: Any, value: Any) -> Any:
@@ -98,7 +105,7 @@ def _as_bytes(declared: Any, form: Any, value: Any) -> Any:
     is_ctypes = isinstance(declared, type)
     if is_ctypes and isinstance(value, declared):
         return value
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and type(form) is list:
         _check_fields(form, value)
         if is_ctypes:
             return declared(*value)

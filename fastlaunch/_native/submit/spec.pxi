@@ -111,6 +111,7 @@ cdef inline PyObject* callers_grid(PyObject* grid) noexcept:
 
 
 cdef dict carriers = {}  # the innermost Carrier, by thread
+cdef Py_ssize_t carrier_count = 0
 
 
 @cython.final
@@ -131,10 +132,14 @@ cdef class Carrier:
         self.function, self.overrides = kernel, overrides
 
     def __enter__(self):
+        global carrier_count
         self.outer = current_carrier()
         carriers[<size_t>PyThreadState_Get()] = self
+        carrier_count += 1
 
     def __exit__(self, *_):
+        global carrier_count
+        carrier_count -= 1
         if self.outer is None:
             del carriers[<size_t>PyThreadState_Get()]
         else:
@@ -148,7 +153,7 @@ cdef class Carrier:
 
 
 cdef inline bint any_thread_carries() noexcept:
-    return len(carriers) != 0
+    return carrier_count != 0
 
 
 cdef Carrier current_carrier():

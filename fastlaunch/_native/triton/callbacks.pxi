@@ -5,6 +5,7 @@
 
 cdef enum:
     MAX_CALLBACKS = 16  # remembered for each plan
+    MAX_GRIDS = 1024  # remembered by a FixedGrid
 
 cdef object keys_read_by
 
@@ -45,10 +46,45 @@ cdef class CallbackDict:
         return result
 
 
+@cython.final
+cdef class FixedGrid(Callable):
+    """The grid callable of a bound launch. It remembers its results by the values of the `varying` arguments.
+
+    `hashable(value)` stands for any but an int. `work_out(function, arguments)` gives the grid and the edited items.
+    """
+
+    cdef tuple varying
+    cdef dict known
+    cdef object hashable, work_out
+
+    def __init__(self, function, tuple varying not None, hashable, work_out):
+        self.subject, self.varying, self.hashable, self.work_out, self.known = function, varying, hashable, work_out, {}
+
+    cdef object call(self, Call* call):
+        if unlikely(call.positional != 1):
+            raise TypeError("a grid callable takes one argument")
+        cdef dict arguments = <dict?><object>call.values[0]
+        key = None
+        for name in self.varying:
+            value = arguments.get(name)
+            value = value if type(value) is int else self.hashable(value)
+            key = value if name is self.varying[0] else (key, value)  # most have one part, and need no tuple
+        cdef tuple found = self.known.get(key)
+        if unlikely(found is None):
+            found = self.work_out(self.subject, arguments)
+            if len(self.known) < MAX_GRIDS:
+                self.known[key] = found
+        if <dict>found[1]:  # edits reach the kernel, as in Triton
+            arguments.update(found[1])
+        return found[0]
+
+
 cdef inline CallbackDict dict_for_grid(list known, PyObject* grid, tuple labels, Py_ssize_t count):
     """A grid lambda is a new object on every call, with the same code."""
     cdef PyObject* code = code_of(grid)
     cdef Py_ssize_t i
+    if unlikely(code == Py_None) and type(<object>grid) is FixedGrid:
+        code = code_of(<PyObject*>(<FixedGrid>grid).subject)
     for i in range(Py_SIZE(<PyObject*>known)):
         if likely(tuple_items(<PyObject*>(<CallbackDict>items(<PyObject*>known)[i]).codes)[0] == code):
             return <CallbackDict>items(<PyObject*>known)[i]

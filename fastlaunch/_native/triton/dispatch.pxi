@@ -165,7 +165,7 @@ cdef inline object dispatch(Dispatcher self, PyObject* plan, Call* call, int dev
         if call.unchecked:
             return CHECK_FIRST
         if findings & FOUND_UNKNOWN:
-            return leave_unknown(self, call, device, grid)
+            return leave_unknown(self, call, device)
 
     cdef PyObject* variant = look_up(<PyObject*>(<KernelPlan>plan).table, &frame.key)
     cdef bint hit = True
@@ -226,9 +226,10 @@ cdef object leave(Dispatcher self, Call* call, reason):
     return compiled
 
 
-cdef object leave_unknown(Dispatcher self, Call* call, int device, PyObject* grid):
+cdef object leave_unknown(Dispatcher self, Call* call, int device):
     self.explain(device, positional_of(call), keywords_of(call))
-    if callers_grid(grid) != grid:  # Triton would launch without the overrides
+    grid = <object>call.grid if call.grid != NULL else keywords_of(call)["grid"]
+    if type(<object>pick_up_overrides(self.kernel, <PyObject*>grid)) is LaunchOverrides:  # Triton would ignore them
         raise TypeError(f"{self.kernel.__name__}: an argument is of a kind that only Triton can launch")
     return leave(self, call, "an argument is of an unknown kind")
 
