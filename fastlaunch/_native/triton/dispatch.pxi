@@ -158,6 +158,8 @@ cdef inline object dispatch(Dispatcher self, PyObject* plan, Call* call, int dev
         grid = bound[count - 2]
         if <object>bound[count - 1]:
             return warm_up(self, call, device, <object>pipeline)
+        if unlikely(any_thread_carries()):
+            grid = pick_up_overrides(self.kernel, grid)
     cdef int findings = make_key(self, plan, bound, pipeline, request)
     if unlikely(findings != 0):
         if call.unchecked:
@@ -226,6 +228,9 @@ cdef object leave(Dispatcher self, Call* call, reason):
 
 cdef object leave_unknown(Dispatcher self, Call* call, int device):
     self.explain(device, positional_of(call), keywords_of(call))
+    grid = <object>call.grid if call.grid != NULL else keywords_of(call)["grid"]
+    if type(<object>pick_up_overrides(self.kernel, <PyObject*>grid)) is LaunchOverrides:  # Triton would ignore them
+        raise TypeError(f"{self.kernel.__name__}: an argument is of a kind that only Triton can launch")
     return leave(self, call, "an argument is of an unknown kind")
 
 
