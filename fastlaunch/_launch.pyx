@@ -121,8 +121,11 @@ cdef int hand_over(PyObject* callback, PyObject* packed) except -1:
 
 
 cdef int launch_failed(int status, LaunchSpec spec, LaunchConfig* config, void** params) except -1:
-    if ensure_context(spec.device):  # a bound launch does not ask beforehand
+    if ensure_context(spec.device):  # a bound launch asks for neither the context nor the device beforehand
         return call_driver(spec, config, params)
+    if current_device() != spec.device:
+        return fail(status, f"launching {spec.layout.name}, which was bound on device {spec.device}, while device "
+                            f"{current_device()} is current: bind it on each device")
     return fail(status, f"launching {spec.layout.name} with grid {tuple(config.grid)}, block "
                         f"{tuple(config.block)} and {config.shared} bytes of shared memory")
 

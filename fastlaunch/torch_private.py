@@ -14,7 +14,10 @@ from typing import Any
 
 from fastlaunch import python_private
 
-_TENSOR_FUNCTIONS = ("data_ptr", "dtype", "device_type", "device_index", "dim", "sizes", "strides")
+_TENSOR_FUNCTIONS = (
+    *("data_ptr", "dtype", "device_type", "device_index", "dim", "sizes", "strides"),
+    *("numel", "storage_offset", "storage_size"),
+)
 _MODE_SWITCHES = ("DisableTorchFunction", "_DisableTorchDispatch", "_DisableFuncTorch")
 _TENSOR_BYTES, _STORAGE_BYTES = 192, 72  # of a TensorImpl and a StorageImpl, in which the fields are looked for
 _Getter = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64))
@@ -56,11 +59,6 @@ def _address(torch: Any, symbol: str) -> int:
     # A handle to the extension module also searches the libraries that it depends on.
     function = getattr(ctypes.CDLL(torch._C.__file__), symbol, None)
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
-def extent_access() -> list[int]:
-    """The C functions for a tensor's number of elements and for its storage's bytes. 0 for one that is missing."""
-    return [_address(imported(), f"aoti_torch_get_{name}") for name in ("numel", "storage_size")]
 
 
 def current_getters() -> Getters | None:
@@ -162,16 +160,7 @@ def _modes_off(torch: Any) -> Iterator[None]:
         yield
 
 
-def storage_size_access(offset: int) -> tuple[int, Any]:
-    """The arguments for `_launch.attach_storage_size`, given the offset that `tensor_access` found."""
-    torch, (_, function), size = imported(), extent_access(), ctypes.c_uint64()
-    with _modes_off(torch):
-        probe = torch.empty(100, dtype=torch.int32, device="cpu")[3:8]
-    is_right = function and _Getter(function)(id(probe) + offset, ctypes.byref(size)) == 0 and size.value == 400
-    return function if is_right else 0, torch.Tensor.__base__.untyped_storage
-
-
-def tensor_access() -> tuple[int, list[int], Any, list[int]] | None:
+def tensor_access() -> tuple[int, list[int], Any, Any, list[int]] | None:
     """The arguments for `_launch.attach_torch`, or None if this torch cannot be read in C.
 
     The offset of the C++ tensor inside the Python object differs between versions, so it is found by its value, and
@@ -194,6 +183,6 @@ def tensor_access() -> tuple[int, list[int], Any, list[int]] | None:
             status = _Getter(functions[_TENSOR_FUNCTIONS.index(name)])(id(tensor) + offset, ctypes.byref(answer))
             return -1 if status else answer.value
 
-        if ask("data_ptr", probe) != probe.data_ptr():
+        if (ask("data_ptr", probe), ask("storage_size", probe)) != (probe.data_ptr(), 32):
             return None
-        return offset, functions, probe, _dense_fields(torch, ask)
+        return offset, functions, probe, torch.Tensor.__base__.untyped_storage, _dense_fields(torch, ask)

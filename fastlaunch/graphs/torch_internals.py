@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 from fastlaunch import _launch, torch_private
+from fastlaunch.triton_backend import kinds
 
 _C: Any = torch._C
 _REQUIRED = """
@@ -65,12 +66,9 @@ def _attach_tensor_reader() -> None:
         return int(_C._dispatch_keys(tensor).raw_repr())
 
     plain = torch.empty(1, dtype=torch.complex64, device="cpu")
-    access = torch_private.tensor_access()
-    symbols = "aoti_torch_get_storage_offset", "aoti_torch_get_storage_size", _REQUIRES_GRAD
-    offset, size, requires_grad = (torch_private._address(torch, symbol) for symbol in symbols)
-    if access is None or not all((offset, size, requires_grad)):
+    requires_grad = torch_private._address(torch, _REQUIRES_GRAD)
+    if not kinds.attach_torch() or not requires_grad:
         raise ValueError("its tensors cannot be read in C")
-    _launch.attach_torch(*access)
     offsets = [
         list((ctypes.c_uint64 * _IMPLEMENTATION_WORDS).from_address(tensor._cdata)).index(keys(tensor))
         for tensor in (plain, plain.conj())
@@ -78,7 +76,7 @@ def _attach_tensor_reader() -> None:
     if offsets[0] != offsets[1]:
         raise ValueError("its dispatch keys cannot be found")
     dense, *odd = (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in ["Dense", *_ODD_KEYS.split()])
-    _launch.attach_torch_for_graphs(8 * offsets[0], dense, sum(odd), offset, size, requires_grad, _C.TensorBase)
+    _launch.attach_torch_for_graphs(8 * offsets[0], dense, sum(odd), requires_grad, _C.TensorBase)
 
 
 @functools.cache

@@ -19,11 +19,11 @@ _GLUON = "triton.experimental.gluon.nvidia.hopper"
 
 
 @functools.cache
-def _can_read_torch() -> bool:
+def attach_torch() -> bool:
+    """Have the core read tensors in C, if it can."""
     access = torch_private.tensor_access()
     if access is not None:
         _launch.attach_torch(*access)
-        _launch.attach_storage_size(*torch_private.storage_size_access(access[0]))
     return access is not None
 
 
@@ -33,7 +33,7 @@ def _is_subclass(cls: type, module: str, name: str) -> bool:
 
 
 def _reader_of(cls: type) -> Reader:
-    if torch_private.has_plain_address(cls) and _can_read_torch():
+    if torch_private.has_plain_address(cls) and attach_torch():
         return Reader.TORCH_READER
     if cls is TensorWrapper and not (hasattr(cls, "base") or hasattr(cls, "dtype")):
         is_stock = getattr(vars(cls).get("data_ptr"), "__globals__", None) is vars(sys.modules[cls.__module__])

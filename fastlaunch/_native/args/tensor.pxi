@@ -14,9 +14,6 @@ cdef struct TensorFields:
     Py_ssize_t data, is_guarded  # asking a guarded storage for its address raises, warns or copies
 
 
-ctypedef int (*StorageSizeGetter)(void*, int64_t*) noexcept
-
-
 cdef struct Torch:
     Py_ssize_t offset, dict_offset  # of the at::Tensor and the instance dict, from the Python object
     TensorFields fields
@@ -27,7 +24,9 @@ cdef struct Torch:
     int (*dim)(void*, int64_t*) noexcept
     int (*sizes)(void*, int64_t**) noexcept
     int (*strides)(void*, int64_t**) noexcept
-    StorageSizeGetter storage_size  # NULL until `attach_storage_size`
+    int (*numel)(void*, int64_t*) noexcept
+    int (*storage_offset)(void*, int64_t*) noexcept
+    int (*storage_size)(void*, int64_t*) noexcept
     int32_t gpu  # the device type of tensors that are known to be in device memory
     uint8_t elements[TORCH_DTYPES]  # by torch's dtype number; 0 until a tensor of that dtype has been checked
     uint8_t item_sizes[TORCH_DTYPES]  # likewise
@@ -41,25 +40,25 @@ cdef struct TensorShape:
     int64_t* strides
 
 
+cdef struct TensorExtent:
+    int64_t numel, storage_offset  # in elements
+    int64_t storage_size  # in bytes
+
+
 cdef Torch torch
 torch.gpu = 1
 cdef object plain_storage_method
 
 
-def attach_torch(Py_ssize_t offset, functions, example, fields):
+def attach_torch(Py_ssize_t offset, functions, example, storage_method, fields):
     """`functions` are addresses and `fields` numbers, each in the order of its struct. `fields` may be empty."""
-    torch.offset = offset
+    global plain_storage_method
+    torch.offset, plain_storage_method = offset, storage_method
     torch.dict_offset = <char*>instance_dict_place(<PyObject*>example) - <char*><PyObject*>example
     for index, number in enumerate(fields):
         (<size_t*>&torch.fields)[index] = number
     for index, address in enumerate(functions):
         (<size_t*>&torch.data_ptr)[index] = address
-
-
-def attach_storage_size(size_t function, method):
-    """The C function gives what `method(tensor).size()` does."""
-    global plain_storage_method
-    torch.storage_size, plain_storage_method = <StorageSizeGetter>function, method
 
 
 def take_cpu_tensors_for_device_memory(bint flag):
@@ -180,11 +179,17 @@ cdef inline bint try_tensor_shape(PyObject* tensor, TensorShape* shape) noexcept
                 or torch.strides(handle, &shape.strides))
 
 
+cdef inline bint try_tensor_extent(PyObject* tensor, TensorExtent* extent) noexcept:
+    cdef void* handle = tensor_handle(tensor)
+    return not (torch.numel(handle, &extent.numel) or torch.storage_offset(handle, &extent.storage_offset)
+                or torch.storage_size(handle, &extent.storage_size))
+
+
 cdef bint try_storage_size(PyObject* tensor, int64_t* size) noexcept:
     """The bytes of `untyped_storage()`. False if only Python can tell, or the tensor may have a `ptr_range`."""
     cdef Type* cls = Py_TYPE(tensor)
     cdef char* fields = dense_fields(tensor)
-    if (torch.storage_size == NULL or fields == NULL or open_storage(fields) == NULL
+    if (fields == NULL or open_storage(fields) == NULL
             or type_lookup(cls, "untyped_storage") != <PyObject*>plain_storage_method
             or type_lookup(cls, "ptr_range") != NULL or type_lookup(cls, "__getattr__") != NULL):
         return False

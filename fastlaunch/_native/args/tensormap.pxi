@@ -65,7 +65,8 @@ cdef class DescriptorLayout:
         cdef Descriptor* found = fields_of(descriptor)
         if likely(found.base != NULL and found.padding == <PyObject*>"zero" and found.shape and found.strides
                   and (found.tf32 == Py_False or not self.has_tf32)
-                  and self.rank == read_extents(found.shape, fields.shape) == read_extents(found.strides, fields.strides)):
+                  and read_extents(found.shape, fields.shape) == self.rank
+                  and read_extents(found.strides, fields.strides) == self.rank):
             fields.tf32 = fields.nan_padding = False
             return <object>found.base
         return self.read_any(descriptor, found[0], fields)

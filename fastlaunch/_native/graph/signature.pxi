@@ -7,7 +7,6 @@ cdef enum:
     INLINE_RANK = 5  # the most for which the sizes and strides are inside the C++ tensor
 
 
-ctypedef int (*SizeGetter)(void*, int64_t*) noexcept
 ctypedef uint8_t (*FlagGetter)(void*) noexcept
 
 
@@ -15,7 +14,6 @@ cdef struct TensorReader:
     Py_ssize_t keys_offset  # of the dispatch keys, in the C++ tensor
     uint64_t dense_key  # among them, if the tensor has plain storage
     uint64_t odd_keys  # any of which says that it has not
-    SizeGetter storage_offset, storage_size
     FlagGetter requires_grad  # of the C++ tensor
 
 
@@ -33,13 +31,11 @@ cdef TensorReader tensor_reader
 cdef object tensor_base
 
 
-def attach_torch_for_graphs(Py_ssize_t keys_offset, uint64_t dense_key, uint64_t odd_keys, size_t storage_offset,
-                            size_t storage_size, size_t requires_grad, base):
-    """After `attach_torch`. The three addresses are functions of torch's; `base` is the class of all tensors."""
+def attach_torch_for_graphs(Py_ssize_t keys_offset, uint64_t dense_key, uint64_t odd_keys, size_t requires_grad, base):
+    """After `attach_torch`. `requires_grad` is a method of the C++ tensor, and `base` the class of all tensors."""
     global tensor_base
     tensor_reader.keys_offset = keys_offset
     tensor_reader.dense_key, tensor_reader.odd_keys = dense_key, odd_keys
-    tensor_reader.storage_offset, tensor_reader.storage_size = <SizeGetter>storage_offset, <SizeGetter>storage_size
     tensor_reader.requires_grad, tensor_base = <FlagGetter>requires_grad, base
 
 
@@ -107,11 +103,8 @@ cdef inline bint put_signature(Words* words, PyObject* tensor, uint64_t alignmen
 
 cdef inline bint has_storage_of(PyObject* tensor, int64_t offset, int64_t size) noexcept:
     """`offset` is in elements, and `size` in bytes."""
-    cdef int64_t found_offset = -1, found_size = -1
-    cdef void* handle = tensor_handle(tensor)
-    tensor_reader.storage_offset(handle, &found_offset)
-    tensor_reader.storage_size(handle, &found_size)
-    return found_offset == offset and found_size == size
+    cdef TensorExtent extent
+    return try_tensor_extent(tensor, &extent) and extent.storage_offset == offset and extent.storage_size == size
 
 
 def tensor_signature(tensor, uint64_t alignment):

@@ -64,7 +64,6 @@ cdef class Bound(Callable):
 
     cdef object call(self, Call* call):
         cdef LaunchConfig config
-        cdef int status
         cdef Packed packed = self.packed  # keeps the binary loaded even if another thread closes the handle
         if unlikely(call.positional or call.keywords or self.handle.closed):
             self.refuse()
@@ -81,20 +80,8 @@ cdef class Bound(Callable):
                     return self.invoke(None)
                 config.stream = resolve_stream(self.producer_stream)
         notice_capture(packed.spec, config.stream)
-        with nogil:
-            status = cuda_api().cuLaunchKernelEx(&config, packed.spec.function, packed.packing.params, NULL)
-        if unlikely(status != 0):
-            self.failed(status, packed.spec, &config, packed.packing.params)
+        call_driver(packed.spec, &config, packed.packing.params)
         self.handle.counters.fast += 1
-
-    cdef int failed(self, int status, LaunchSpec spec, LaunchConfig* config, void** params) except -1:
-        """Neither the context nor the device is asked for before the launch."""
-        if ensure_context(spec.device):
-            return call_driver(spec, config, params)
-        if current_device() != spec.device:
-            return fail(status, f"launching {self.handle.name}, which was bound on device {spec.device}, while device "
-                                f"{current_device()} is current: bind it on each device")
-        return launch_failed(status, spec, config, params)
 
     cdef int refuse(self) except -1:
         check_open(self.handle)

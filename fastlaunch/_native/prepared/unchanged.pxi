@@ -2,30 +2,15 @@
 #
 # The address alone does not tell: an allocator gives a freed address out again, for less memory or another dtype.
 
-ctypedef int (*ExtentGetter)(void*, int64_t*) noexcept
-
-cdef ExtentGetter get_numel = NULL, get_storage_size = NULL
-
-
 cdef struct TensorState:
     uint64_t address
-    int64_t numel, storage_size
+    TensorExtent extent
     int64_t dtype
-
-
-cdef bint can_read_extents() except -1:
-    """Called once a tensor has been seen."""
-    global get_numel, get_storage_size
-    if get_numel == NULL:
-        numel, storage_size = torch_private.extent_access()
-        get_numel, get_storage_size = <ExtentGetter><size_t>numel, <ExtentGetter><size_t>storage_size
-    return get_numel != NULL and get_storage_size != NULL
 
 
 cdef inline bint try_tensor_state(PyObject* tensor, TensorState* state) noexcept:
     state.dtype = tensor_dtype(tensor)
-    return (try_tensor_address(tensor, &state.address) and get_numel(tensor_handle(tensor), &state.numel) == 0
-            and get_storage_size(tensor_handle(tensor), &state.storage_size) == 0)
+    return try_tensor_address(tensor, &state.address) and try_tensor_extent(tensor, &state.extent)
 
 
 @cython.final
@@ -41,7 +26,7 @@ cdef class Unchanged:
         self.name, self.state_of, self.tensors, self.others = name, state_of, [], []
         self.states = <TensorState*>allocate(len(arrays) * sizeof(TensorState))
         for array in {id(array): array for array in arrays}.values():
-            is_native = (type_info(<PyObject*>array).kind == Kind.TENSOR and can_read_extents()
+            is_native = (type_info(<PyObject*>array).kind == Kind.TENSOR
                          and try_tensor_state(<PyObject*>array, &self.states[len(self.tensors)]))
             (self.tensors if is_native else self.others).append((array, self.read(array)))
 
