@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from fastlaunch.graphs.state import Node, Read, State
 
 @dataclasses.dataclass
 class Store:
-    """Of one entry of a dict. ABSENT deletes it."""
+    """Of one entry of a dict or a list. ABSENT deletes it."""
 
     node: Node
     key: Any
@@ -32,11 +33,13 @@ class Addition:
 
 
 @dataclasses.dataclass
-class Refill:
-    """A list or a dict gets these contents."""
+class Splice:
+    """`items[start:stop] = values`, of a list."""
 
     node: Node
-    contents: list[Any] | dict[Any, Any]
+    start: int
+    stop: int
+    values: list[Any]
 
 
 @dataclasses.dataclass
@@ -48,7 +51,7 @@ class Assignment:
     value: Any
 
 
-Change = Store | Addition | Refill | Assignment
+Change = Store | Addition | Splice | Assignment
 
 
 def is_same(value: Any, other: Any) -> bool:
@@ -79,14 +82,13 @@ def _of_read(node: Node, read: Read) -> Iterator[Change]:
     if read.is_fixed:
         return
     if read.op is Op.OP_ITEMS:
-        if not _are_same(contents := list.copy(node.value), read.values):
-            yield Refill(node, contents)
+        yield from _of_list(node, read.values, list.copy(node.value))
     elif read.op is Op.OP_MEMBERS:
         if not _are_same(tuple(node.value), read.values):
             raise Refusal(f"it changes {natives.name_of(node.value)}", may_pass=True)
     elif read.op is Op.OP_FIELD:
         if not is_same(read.values[0], getattr(node.value, read.label[1:])):
-            raise Refusal(f"it changes the function {node.value.__qualname__}")
+            raise Refusal(f"it changes {node.value.__qualname__}{read.label}")
     elif read.op is Op.OP_FUNCTION:
         function = node.value
         if not _are_same(
@@ -101,6 +103,26 @@ def _of_read(node: Node, read: Read) -> Iterator[Change]:
         if read.setter is None or after is ABSENT:
             raise Refusal(f"it changes {natives.name_of(node.value)}{read.label}", may_pass=True)
         yield Assignment(node, read, after)
+
+
+def _of_list(node: Node, before: Sequence[Any], after: list[Any]) -> Iterator[Change]:
+    """Only what differs is stored, since other threads may be using the rest."""
+    if len(before) == len(after):
+        yield from (Store(node, at, new) for at, new in enumerate(after) if not is_same(before[at], new))
+        return
+    start = _common_length(before, after)
+    tail = _common_length(before[start:][::-1], after[start:][::-1])
+    yield Splice(node, start, len(before) - tail, after[start : len(after) - tail])
+
+
+def _common_length(values: Sequence[Any], others: Sequence[Any]) -> int:
+    return sum(itertools.takewhile(bool, map(is_same, values, others)))
+
+
+def _keys_left_in_place(before: dict[Any, Any], after: dict[Any, Any]) -> set[Any]:
+    """Any other key of `after` has been added at the end."""
+    remaining = iter(before)
+    return set(itertools.takewhile(lambda key: any(is_same(key, old) for old in remaining), after))
 
 
 def _is_counter(node: Node, key: Any, found: State) -> bool:
@@ -118,12 +140,14 @@ def _of_dict(node: Node, found: State) -> Iterator[Change]:
     if not before and not node.value:
         return
     after = state.snapshot(node.value) if node.is_whole or node.owner else dict(node.value)
+    changes: list[Change] = []
     if node.is_whole and not _are_same(before, after):
-        keys = []
-        changes: list[Change] = [Refill(node, after)]
-    else:
-        keys = list({**before, **after}) if node.is_whole or node.owner else list(node.keys)
-        changes = []
+        if isinstance(node.value, collections.OrderedDict):
+            after = dict(collections.OrderedDict.items(node.value))
+        kept = _keys_left_in_place(before, after)
+        changes += [Store(node, key, ABSENT) for key in before if key not in kept]
+        before = {key: value for key, value in before.items() if key in kept}
+    keys = list({**before, **after}) if node.is_whole or node.owner else list(node.keys)
     for key in keys:
         old, new = before.get(key, ABSENT), after.get(key, ABSENT)
         is_used = node.is_whole or key in node.keys or key in found.names
@@ -134,6 +158,4 @@ def _of_dict(node: Node, found: State) -> Iterator[Change]:
     is_changed = any(not isinstance(change, Addition) or change.amount for change in changes)
     if is_changed and isinstance(owner, type):
         raise Refusal(f"it changes the class {owner.__name__}", may_pass=True)
-    if changes and isinstance(changes[0], Refill) and isinstance(node.value, collections.OrderedDict):
-        changes[0].contents = dict(collections.OrderedDict.items(node.value))
     yield from changes

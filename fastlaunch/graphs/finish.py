@@ -61,11 +61,10 @@ class Finisher:
             self._lines.append(f"{target}[{change.key!r}] += {change.amount}")
         elif isinstance(change, changes.Assignment):
             self._lines.append(f"{self._constant(change.read.setter)}({target}, {self.expression(change.value)})")
-        elif isinstance(change, changes.Refill):
-            self._lines.append(f"{self._constant(base.clear)}({target})")
-            self._fill(target, type(node.value), change.contents)
+        elif isinstance(change, changes.Splice):
+            self._set_item(target, type(node.value), slice(change.start, change.stop), change.values)
         elif change.value is ABSENT:
-            self._lines.append(f"del {target}[{self.expression(change.key)}]")
+            self._lines.append(f"{self._constant(base.__delitem__)}({target}, {self.expression(change.key)})")
         else:
             self._set_item(target, type(node.value), change.key, change.value)
 

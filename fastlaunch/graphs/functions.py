@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from fastlaunch import _launch, counting, dropin, torch_private
 from fastlaunch._launch import Executable, Replayer, Site
 from fastlaunch.gpu import api, device
-from fastlaunch.graphs import plain, torch_internals, watcher
+from fastlaunch.graphs import lifetimes, plain, torch_internals, watcher
 from fastlaunch.graphs.executables import Executables
 from fastlaunch.graphs.reasons import Refusal
 from fastlaunch.graphs.recorder import Recorder, Recording
@@ -28,6 +28,8 @@ class FunctionGraph(Replayer):
     """Recordings in a row that no later call fits, before a site is given up."""
     _first_pause = 32
     """Calls before such a site is tried again. Each pause is eight times the last."""
+    _belongs_to_module = False
+    """If so, the collector can free a module along with the recordings that hold it."""
 
     def __init__(
         self,
@@ -147,6 +149,13 @@ class FunctionGraph(Replayer):
             other.recordings = [each for each in other.recordings if each is not oldest]
         by_use = sorted(site.recordings, key=lambda each: -max(each.used_at, each.made_at))
         site.recordings = [recording, *by_use[: _RECORDINGS_PER_SITE - 1]]
+        if recording.holds_module and not self._belongs_to_module:
+            lifetimes.before_full_collection(self._let_go_of_modules)
+
+    def _let_go_of_modules(self) -> None:
+        """Only then can the collector tell whether they are garbage. A call with one that is not is recorded again."""
+        for site in self._sites():
+            site.recordings = [recording for recording in site.recordings if not recording.holds_module]
 
     def _build(
         self, site: Site, recording: Recording, inputs: tuple[Any, ...], addresses: Sequence[int], stream: int

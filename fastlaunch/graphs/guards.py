@@ -171,7 +171,9 @@ class Compiler:
         if id(value) in self._written and node.reads:
             register = self._as_volatile(register)
         for read in node.reads:
-            labels = [read.label or f"[{at}]" * (read.op in (Op.OP_ITEMS, Op.OP_MEMBERS)) for at in range(len(read.values))]
+            labels = [
+                read.label or f"[{at}]" * (read.op in (Op.OP_ITEMS, Op.OP_MEMBERS)) for at in range(len(read.values))
+            ]
             if read.op is Op.OP_FUNCTION:
                 labels[1:] = ".__defaults__", ".__kwdefaults__", ".__closure__"
             for part, found in zip(

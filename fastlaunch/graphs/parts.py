@@ -39,7 +39,7 @@ def _functions_named_by(forward: Any) -> list[Any]:
 class Part(FunctionGraph):
     """The graph of a function, or of a submodule's calls, hooks included. It does not keep the submodule alive."""
 
-    _attempts, _first_pause = 2, 1024
+    _attempts, _first_pause, _belongs_to_module = 2, 1024, True
 
     def __init__(self, module: Any, name: str, owner: "Parts") -> None:
         self.module, self._owner = weakref.ref(module), weakref.ref(owner)
@@ -134,7 +134,7 @@ class Parts:
 class ModuleGraph(FunctionGraph):
     """The graph of a module's `forward`."""
 
-    _attempts, _first_pause = 2, 512
+    _attempts, _first_pause, _belongs_to_module = 2, 512, True
 
     def __init__(self, module: Any, function: Callable[..., Any], name: str, strict: bool, max_recordings: int) -> None:
         super().__init__(

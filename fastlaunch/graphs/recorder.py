@@ -2,21 +2,21 @@
 
 import abc
 import contextlib
-import gc
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fastlaunch import _launch, torch_private
-from fastlaunch.graphs import changes, guards, kernels, natives, operators, torch_internals
+from fastlaunch.graphs import changes, guards, kernels, lifetimes, natives, operators, torch_internals
 from fastlaunch.graphs.finish import Finisher
+from fastlaunch.graphs.lifetimes import collector_paused as collector_paused
 from fastlaunch.graphs.memory import Memory, Region
 from fastlaunch.graphs.reasons import Refusal, describe_error
-from fastlaunch.graphs.state import State
-from fastlaunch.graphs.trace import Launch, Operator, Step, Trace
+from fastlaunch.graphs.state import LRU_CACHE, State
+from fastlaunch.graphs.trace import Launch, Operator, Step, Trace, tensors_in
 from fastlaunch.graphs.watcher import Watcher
 
 
@@ -32,6 +32,8 @@ class Recording(_launch.Replay):
     registers: list[guards.Register]
     places: dict[str, Any]
     cache_names: set[str]
+    holds_module: bool
+    """A class or a cached function that it holds leads to a module or an argument, as a parametrized class does."""
 
     def is_outdated(self) -> bool:
         """After a call that it did not fit: whether a cache has lost entries, which the recording keeps alive."""
@@ -43,18 +45,6 @@ class Recording(_launch.Replay):
             return "the device, or a flag of torch's or Triton's, keeps changing"
         register = self.registers[self.failed]
         return str(Refusal(f"{register.path or 'a global'} keeps changing", guards.place_of(register, self.places)))
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A collection would run finalizers that have nothing to do with the call."""
-    first = gc.get_threshold()[0]
-    gc.set_threshold(0)
-    try:
-        yield
-    finally:
-        if first and not gc.get_threshold()[0]:
-            gc.set_threshold(first)
 
 
 def _time_of_other_threads() -> dict[int | None, float | None]:
@@ -78,7 +68,8 @@ class Recorder:
         # Without CUDA in torch, only the recording driver can launch, and it takes CPU tensors for device memory.
         self._device = torch.device("cuda", self._index) if torch_private.with_cuda() else torch.device("cpu")
         self._state, self._trace = State(), Trace(self._device, self._index, _launch.get_stream())
-        self._watcher = Watcher(self._state, self._trace)
+        self._pause = contextlib.ExitStack()
+        self._watcher = Watcher(self._state, self._trace, self._stand_back)
         self._flags, self._modes = torch_internals.read_flags(), torch_internals.read_modes()
         self._random_state, self._other_threads = self._read_random_state(), _time_of_other_threads()
 
@@ -92,23 +83,31 @@ class Recorder:
         watcher.guarded(self._state.reach, self._function, torch.Tensor, *self._args, *self._kwargs.values())
         if watcher.refusal is not None:
             return self._function(*self._args, **self._kwargs)
-        with collector_paused():
+        with self._pause:
+            self._pause.enter_context(collector_paused())
             return watcher.call(self._function, self._args, self._kwargs)
+
+    def _stand_back(self) -> None:
+        """The rest of a refused call frees objects as a plain call does."""
+        self._state.forget()
+        self._pause.close()
 
     def recording(self, result: Any) -> Recording | Refusal:
         """Directly after `call`."""
-        try:
-            with torch_internals.without_torch_function(), collector_paused():
-                return self._watcher.refusal or self._assemble(result)
-        except Refusal as refusal:
-            return Refusal(refusal.cause, refusal.place, may_pass=refusal.may_pass)  # without the traceback's frames
-        except Exception as error:
-            return Refusal(f"recording it failed with {describe_error(error)}")
+        with collector_paused():
+            try:
+                with torch_internals.without_torch_function():
+                    outcome = self._watcher.refusal or self._assemble(result)
+            except Refusal as refusal:
+                return Refusal(refusal.cause, refusal.place, may_pass=refusal.may_pass)  # without the traceback
+            except Exception as error:
+                return Refusal(f"recording it failed with {describe_error(error)}")
+            return lifetimes.check_finalizers(self._state.forget) or outcome
 
     def close(self) -> None:
         """Let go of the user's objects now. A recorder's parts form cycles, which would wait for the collector."""
-        for part in (*self._state.nodes.values(), self._state, self):
-            vars(part).clear()
+        self._state.forget()
+        vars(self).clear()
         natives.forget_classes()
 
     def _assemble(self, result: Any) -> Recording:
@@ -164,8 +163,19 @@ class Recorder:
         )
         recording.cache_names = {cache.name for cache in state.caches}
         recording.is_random = self._random_state != self._read_random_state()
-        recording.places = {**state.global_places, **{name: place for name, place in state.names.items() if place}}
+        recording.places = self._places()
+        recording.holds_module = self._holds_module()
         return recording
+
+    def _holds_module(self) -> bool:
+        nodes = self._state.nodes.values()
+        given = {id(value) for value in (*self._args, *self._kwargs.values())}
+        owners = (node.value for node in nodes if node.attributes is not None and not node.is_constant)
+        held = (node.value for node in nodes if node.is_constant and isinstance(node.value, type | LRU_CACHE))
+        return lifetimes.leads_to(
+            (value for value in held if not lifetimes.is_global(value)),
+            {id(value) for value in owners if id(value) in given or isinstance(value, torch.nn.Module)},
+        )
 
     def _launched_kernels(self) -> list[Any]:
         """The JITFunctions."""
@@ -206,9 +216,23 @@ class Recorder:
         for change in found:
             if id(change.node.value) not in compiler.register_of:
                 raise Refusal("it changes an object that it came by in a way that cannot be checked", may_pass=True)
-        shared = [register for change in found if (register := compiler.register_of[id(change.node.value)]).lasts]
-        if shared and self._other_threads != _time_of_other_threads():
-            raise Refusal(f"{shared[0].path or 'a global'} changes while other threads run", may_pass=True)
+        doubtful = [change for change in found if not self._is_its_own(change, compiler)]
+        if doubtful and self._other_threads != _time_of_other_threads():
+            path = (register := compiler.register_of[id(doubtful[0].node.value)]).path or "a global"
+            place = guards.place_of(register, self._places())
+            raise Refusal(f"{path} changes while other threads run", place, may_pass=True)
+
+    def _is_its_own(self, change: changes.Change, compiler: guards.Compiler) -> bool:
+        """Whether the change itself shows that this call made it. Only one to an argument is trusted to."""
+        if compiler.register_of[id(change.node.value)].lasts:
+            return False
+        if isinstance(change, changes.Addition):  # without a lock, two threads' `+=` would lose updates anyway
+            return not self._watcher.takes_locks
+        tensors = tensors_in(change.values if isinstance(change, changes.Splice) else change.value)
+        return any(map(self._trace.has_written, tensors))
+
+    def _places(self) -> dict[str, Any]:
+        return {**self._state.global_places, **{name: place for name, place in self._state.names.items() if place}}
 
     def _written_inputs(self, memory: Memory) -> list[Any]:
         """A tensor for each time that a version has gone up.

@@ -58,7 +58,7 @@ _CALLERS = (map, filter, itertools.starmap, functools.partial)  # no event tells
 _WITH_ATTRIBUTES_ONLY = (object, types.SimpleNamespace, int, float, str)
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 cell_contents = operator.attrgetter("cell_contents")
-_LRU_CACHE = type(functools.cache(len))
+LRU_CACHE = type(functools.cache(len))
 
 
 @dataclasses.dataclass(eq=False)
@@ -134,6 +134,11 @@ class State:
         self._opens_everything = self._has_modules = self._is_walking = False
         for name in (*_IMPLICIT, *torch_internals.MODULE_MEMBERS):
             self.use_attribute(name, None)
+
+    def forget(self) -> None:
+        """Let go of the user's objects. Nothing else can be called afterwards."""
+        for part in (*getattr(self, "nodes", {}).values(), self):
+            vars(part).clear()
 
     # What the call does
 
@@ -411,7 +416,7 @@ class State:
         elif type(value) in natives.LOCKS:
             node.is_constant = True
             self.locks.append(value)
-        elif base is _LRU_CACHE:
+        elif base is LRU_CACHE:
             self._describe_lru_cache(node, value)
         elif base not in _WITH_ATTRIBUTES_ONLY:
             raise Refusal(f"it uses {natives.name_of(value)}, which is a native object")

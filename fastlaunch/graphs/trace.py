@@ -183,6 +183,14 @@ class Trace:
             tensor.is_neg(),
         )
 
+    def has_written(self, tensor: Any) -> bool:
+        """Whether the call has made or written the tensor's storage."""
+        if not _launch.has_plain_storage(tensor):
+            return False
+        storage, _ = self._storages.get(torch_internals.storage_id(tensor.untyped_storage()), (None, None))
+        written = (view.storage for step in self.steps for view in step.writes)
+        return storage is not None and (storage.is_temporary or storage in written)
+
     def _add(self, step: Step) -> None:
         if len(self.steps) == MAX_STEPS:
             raise Refusal(f"it makes more than {MAX_STEPS} launches and operators")

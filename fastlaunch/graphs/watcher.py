@@ -69,12 +69,12 @@ def _spy(watcher: "Watcher", name: str) -> Callable[..., Any]:
 
 
 class Watcher(EventSource):
-    def __init__(self, state: State, trace: Trace) -> None:
-        self.state, self.trace = state, trace
+    def __init__(self, state: State, trace: Trace, on_refusal: Callable[[], None] = lambda: None) -> None:
+        self.state, self.trace, self._on_refusal = state, trace, on_refusal
         self.refusal: Refusal | None = None
         self.flag_groups: set[str] = set()
         """The groups of torch's flags that the call has read."""
-        self.asks_abstract_classes = False
+        self.asks_abstract_classes = self.takes_locks = False
         self._mode, self._mode_depth = _Mode(self), 0
         self._to_do: dict[tuple[int, int], dict[int, Use]] = {}  # by the ids of the code and its globals
         self._known_code: dict[int, types.CodeType] = {}  # that has run, or is defined by code that has
@@ -105,6 +105,7 @@ class Watcher(EventSource):
         if self.refusal is None:
             self.refusal = Refusal(refusal.cause, refusal.place or place_of(sys._getframe()), may_pass=refusal.may_pass)
             _launch.observe(None)
+            _launch.call_untraced(self._on_refusal)
 
     def guarded(self, method: Callable[..., Any], *args: Any) -> Any:
         """Nothing that goes wrong in the recording may reach the call."""
@@ -291,6 +292,7 @@ class Watcher(EventSource):
         if natives.is_harmless_function(function):
             self.flag_groups |= torch_internals.flag_groups(function.__name__)
             self.asks_abstract_classes |= function.__module__ == "_abc"
+            self.takes_locks |= type(function.__self__) in natives.LOCKS
             if function.__name__ in ("format", "format_map") and isinstance(function.__self__, str):
                 for name in _FIELD_ATTRIBUTES.findall(function.__self__):
                     self.state.use_attribute(name, None)

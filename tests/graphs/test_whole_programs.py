@@ -22,24 +22,7 @@ from torch.nn.utils import parametrizations, parametrize
 import fastlaunch
 
 from graphing import DEVICE, floats, same_as_plain
-
-
-def linear():
-    return nn.Linear(8, 8, device=DEVICE[0])
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear = linear()
-
-    def forward(self, x):
-        return self.linear(x)
-
-
-@torch.no_grad()
-def calls(function, count=4):
-    return [function(floats(2, 8)) for _ in range(count)]
+from nets import Net, calls, linear
 
 
 def check(program):

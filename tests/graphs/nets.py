@@ -1,0 +1,27 @@
+"""Small models, and a way to call them."""
+
+import torch
+
+from graphing import DEVICE, floats
+
+
+def linear():
+    return torch.nn.Linear(8, 8, device=DEVICE[0])
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = linear()
+
+    def forward(self, x):
+        return self.linear(x)
+
+
+class Box:
+    pass
+
+
+@torch.no_grad()
+def calls(function, count=4):
+    return [function(floats(2, 8)) for _ in range(count)]
