@@ -92,7 +92,17 @@ def _of_kernel(name: str, counts: fastlaunch.KernelStats) -> Iterator[str]:
 def _of_graph(name: str, counts: fastlaunch.KernelStats) -> Iterator[str]:
     replayed = f"{counts.fast} replayed, with {counts.kernels} kernels" if counts.fast else "none replayed"
     yield f"  graph of {name}: {counts.launches} calls, {replayed}"
-    yield from (f"    first obstacle: {reason.replace(os.getcwd() + os.sep, '')}" for reason in list(counts.left)[:1])
+    if counts.left:
+        yield f"    first obstacle: {_without_working_directory(next(iter(counts.left)))}"
+    elif not counts.fast:
+        yield "    first obstacle: too few calls had arguments of the same shapes and values"
+
+
+def _without_working_directory(text: str) -> str:
+    try:
+        return text.replace(os.getcwd() + os.sep, "")
+    except OSError:  # it has been deleted
+        return text
 
 
 def describe(stats: Mapping[str, fastlaunch.KernelStats]) -> str:

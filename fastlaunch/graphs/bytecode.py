@@ -7,6 +7,7 @@ import dataclasses
 import dis
 import enum
 import functools
+import sys
 import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -42,6 +43,8 @@ class Access:
     variables: tuple[str, ...] = ()
     level: int = 0
     """Of an import."""
+    is_called: bool = False
+    """Of a spied built-in: a call is its only use."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +60,8 @@ class Step(NamedTuple):
     argval: Any = None
     argrepr: str = ""
     offsets: tuple[int, ...] = ()
+    effect: int = 0
+    """On the depth of the stack, if it does not jump."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -67,7 +72,8 @@ def _steps(code: types.CodeType) -> list[Step]:
         steps += [Step("JOIN")] * found.is_jump_target
         offsets.append(found.offset)
         if found.opname not in _PADDING:
-            steps.append(Step(found.opname, found.argval, found.argrepr, tuple(offsets)))
+            effect = dis.stack_effect(found.opcode, found.arg, jump=False)
+            steps.append(Step(found.opname, found.argval, found.argrepr, tuple(offsets), effect))
         if found.opname != "EXTENDED_ARG":
             offsets = []
     return steps
@@ -137,6 +143,22 @@ def _attribute(code: types.CodeType, steps: Sequence[Step], at: int) -> Access:
     return Access(Kind.ADDITION if adds else Kind.ATTRIBUTE, step.argval)
 
 
+def _is_called(steps: Sequence[Step], at: int) -> bool:
+    """Whether the global that is loaded here is the function of a call."""
+    if sys.version_info >= (3, 11):
+        return "NULL" in steps[at].argrepr
+    above, skips_to = 0, -1  # values on the stack
+    for step in steps[at + 1 :]:
+        if not step.offsets or step.offsets[-1] < skips_to:
+            continue
+        above += step.effect
+        if step.opname == "JUMP_FORWARD":
+            skips_to = step.argval
+        elif above < 0 or (above == 0 and "JUMP" not in step.opname):
+            return above == 0 and step.opname.startswith("CALL_FUNCTION")
+    return False
+
+
 def _access(code: types.CodeType, steps: Sequence[Step], at: int) -> Access | None:
     step = steps[at]
     if step.opname in (*_ATTRIBUTE_LOADS, "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"):
@@ -151,6 +173,7 @@ def _access(code: types.CodeType, steps: Sequence[Step], at: int) -> Access | No
             Kind.GLOBAL,
             step.argval,
             tuple(Use(steps[i].offsets, (_attribute(code, steps, i),)) for i in range(at + 1, end)),
+            is_called=step.argval in SPIED_BUILTINS and end == at + 1 and _is_called(steps, at),
         )
     if step.opname == "IMPORT_NAME":
         return Access(Kind.IMPORT, step.argval, level=steps[at - 2].argval)

@@ -75,6 +75,11 @@ def find(found: State) -> list[Change]:
             raise Refusal("it sets an attribute of an OrderedDict", may_pass=True)
         if node.entries is not None:
             changes += _of_dict(node, found)
+    # A `+=` that makes an attribute has read the one that it hides, such as the class's.
+    sums = {change.key for change in changes if isinstance(change, Store) and type(change.value) is int}
+    if hidden := {change.key for change in changes if isinstance(change, Addition)} & sums:
+        found.read_names |= hidden
+        return find(found)
     return changes
 
 

@@ -1,5 +1,6 @@
 """`FunctionGraph`: when to record a call, when to build its CUDA graph, and when to give up."""
 
+import collections
 import contextlib
 import functools
 import types
@@ -12,7 +13,7 @@ from fastlaunch._launch import Executable, Replayer, Site
 from fastlaunch.gpu import api, device
 from fastlaunch.graphs import lifetimes, plain, torch_internals, watcher
 from fastlaunch.graphs.executables import Executables
-from fastlaunch.graphs.reasons import Refusal
+from fastlaunch.graphs.reasons import Refusal, at_caller, name_of_argument
 from fastlaunch.graphs.recorder import Recorder, Recording
 
 COST = 32
@@ -23,7 +24,9 @@ TOO_MANY = "its arguments or outside tensors keep changing"
 
 
 @plain.Graph.register
-class FunctionGraph(Replayer):
+class FunctionGraph(Replayer, plain.LikeItsFunction):
+    # The dict is for the user's attributes, which recordings follow.
+    __slots__ = ("__dict__", "__weakref__", "_executables", "_full_credit", "_of_instances", "_settings", "_sums_seen")
     _attempts = 3
     """Recordings in a row that no later call fits, before a site is given up."""
     _first_pause = 32
@@ -47,6 +50,7 @@ class FunctionGraph(Replayer):
         self._settings = function, strict, max_recordings
         self._executables = executables or Executables()
         self._of_instances: dict[int, FunctionGraph] = {}
+        self._sums_seen: collections.deque[Any] = collections.deque(maxlen=_RECORDINGS_PER_SITE)
         counting.graph_names.add(self.stats_name)
         warm_ups = max(warm_ups, 3 * counting.is_timing)
         super().__init__(function, counting.counters_for(self), strict, warm_ups, strangers or max_recordings)
@@ -57,12 +61,15 @@ class FunctionGraph(Replayer):
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, each instance gets a graph of its own, which does not keep it alive."""
-        if instance is None or not hasattr(type(self._settings[0]), "__get__"):
-            return self
+        if torch_internals.is_under_dynamo() and self._binds(instance):
+            return functools.partial(self.__wrapped__, instance)
         key, graphs = id(instance), self._of_instances
+        if key not in graphs and not self._binds(instance):
+            return self
         if key not in graphs and type(instance).__weakrefoffset__:
             weakref.finalize(instance, graphs.pop, key, None).atexit = False
             graphs[key] = FunctionGraph(*self._settings, executables=self._executables)
+            graphs[key].__dict__ = vars(self)
         return types.MethodType(graphs.get(key, self), instance)
 
     @property
@@ -83,6 +90,10 @@ class FunctionGraph(Replayer):
 
     def _refuse(self, reason: str) -> NoReturn:
         plain.refuse(self.stats_name, reason)
+
+    def _describe_strangers(self, changing: list[int | str]) -> str:
+        names = ", ".join(name_of_argument(self._settings[0], argument) for argument in changing)
+        return at_caller("the shapes or values of its arguments keep changing" + f": {names}" * bool(names))
 
     def _suspend_modes(self) -> tuple[int, Callable[[], None]]:
         default = torch_internals.default_device_of(torch_internals.function_modes())
@@ -111,7 +122,7 @@ class FunctionGraph(Replayer):
         elif site.failures >= self._attempts and site.recordings:
             self._give_up(site, site.recordings[0].what_changed())
         elif not self._spend():
-            self._pause(site, TOO_MANY, self._first_pause)
+            self._pause(site, at_caller(TOO_MANY), self._first_pause)
         else:
             with dropin.temporarily():
                 if status := dropin.status():
@@ -123,7 +134,7 @@ class FunctionGraph(Replayer):
         site.failures += 1
         site.reason, site.wait = None, _NEVER  # meanwhile, other threads call plainly
         try:
-            with contextlib.closing(Recorder(self._settings[0], args, kwargs)) as recorder:
+            with contextlib.closing(Recorder(self._settings[0], args, kwargs, self._sums_seen)) as recorder:
                 result = recorder.call()
                 outcome = recorder.recording(result)
         except BaseException:
@@ -161,7 +172,7 @@ class FunctionGraph(Replayer):
         self, site: Site, recording: Recording, inputs: tuple[Any, ...], addresses: Sequence[int], stream: int
     ) -> Executable | str:
         if any(executable.stream == stream for executable in recording.executables) and not self._spend():
-            return TOO_MANY
+            return at_caller(TOO_MANY)
         try:
             return self._executables.build(recording, inputs, addresses, stream, at_any_cost=self._settings[1])
         except Refusal as refusal:

@@ -165,5 +165,6 @@ def name_of(value: Any) -> str:
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
     if not isinstance(name, str):
         return f"a {name_of(type(value))}"
+    name = re.sub(r"^(pybind11_detail_function_record\w*|PyCapsule)\.", "", name)
     module = getattr(value, "__module__", None)
     return name if module in (None, "builtins") else f"{module}.{name}"

@@ -1,6 +1,7 @@
 """Where a module's call cannot be replayed whole, finds the largest submodules and functions whose calls can."""
 
 import inspect
+import operator
 import re
 import types
 import weakref
@@ -33,7 +34,8 @@ def _functions_named_by(forward: Any) -> list[Any]:
     """The global functions that it may call, such as one that applies rotary embeddings."""
     forward = inspect.unwrap(forward)
     named = (forward.__globals__.get(name) for name in forward.__code__.co_names) if inspect.isfunction(forward) else ()
-    return [found for found in named if inspect.isfunction(found) and package_of(found.__code__.co_filename) is None]
+    functions = (found for found in named if type(found) is types.FunctionType)
+    return [found for found in functions if package_of(found.__code__.co_filename) is None]
 
 
 class Part(FunctionGraph):
@@ -48,6 +50,12 @@ class Part(FunctionGraph):
         super().__init__(function, False, owner.max_recordings, **settings)  # type: ignore[arg-type]
         self.credit = 3.0 * COST
         self.reviews, self._is_split = 0, False
+        if function is not module:
+            self.host, self.forward_of_copy = self.module, torch_internals.call_without_compilation
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A deep copy or a pickle of the submodule has None in its place."""
+        return operator.getitem, ((None,), 0)
 
     def _give_up(self, site: Site, reason: str) -> None:
         super()._give_up(site, reason)

@@ -47,7 +47,37 @@ def global_name_of(graph: Any) -> str | None:
     return name if found is graph else None
 
 
-class PlainGraph(Graph):
+class LikeItsFunction:
+    """A graph has its function's attributes, for the user and for tools such as `inspect` and torch.export."""
+
+    __slots__ = ()
+    __wrapped__: Any
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """TorchScript and torch.fx take only a Python function. Dynamo's guards would fail if it were told so too."""
+        if "torch._dynamo" in sys.modules:
+            from fastlaunch.graphs.torch_internals import is_dynamo_at_work
+
+            if is_dynamo_at_work():
+                return type(self)
+        return types.FunctionType if isinstance(vars(self).get("__wrapped__"), types.FunctionType) else type(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__wrapped__", "__deepcopy__", "__setstate__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def _binds(self, instance: Any) -> bool:
+        """Whether, as a member of its class, it is given the instance as its first argument."""
+        function = self.__wrapped__
+        while isinstance(function, LikeItsFunction):
+            function = function.__wrapped__
+        is_method = hasattr(type(function), "__get__") and not isinstance(function, staticmethod | types.MethodType)
+        return instance is not None and is_method
+
+
+class PlainGraph(LikeItsFunction, Graph):
     recordings = 0
 
     def __init__(self, function: Callable[..., Any], strict: bool, reason: str, name: str | None = None) -> None:
@@ -67,8 +97,7 @@ class PlainGraph(Graph):
         return global_name_of(self) or (PlainGraph, (self._function, self._strict, self._reason))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        is_method = instance is not None and hasattr(type(self._function), "__get__")
-        return types.MethodType(self, instance) if is_method else self
+        return types.MethodType(self, instance) if self._binds(instance) else self
 
     def release(self) -> None:
         """There is nothing to drop."""

@@ -4,13 +4,14 @@ import abc
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fastlaunch import _launch, torch_private
-from fastlaunch.graphs import changes, guards, kernels, lifetimes, natives, operators, torch_internals
+from fastlaunch.graphs import autocast, changes, guards, kernels, lifetimes, natives, operators, torch_internals
 from fastlaunch.graphs.finish import Finisher
 from fastlaunch.graphs.lifetimes import collector_paused as collector_paused
 from fastlaunch.graphs.memory import Memory, Region
@@ -62,7 +63,12 @@ def _time_of_other_threads() -> dict[int | None, float | None]:
 
 
 class Recorder:
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """`sums_seen` is kept from one recording of a function to the next: what each added to which counters."""
+
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], sums_seen: deque[Any]
+    ) -> None:
+        self._sums_seen = sums_seen
         self._function, self._args, self._kwargs = function, args, kwargs
         self._index = _launch.get_device()
         # Without CUDA in torch, only the recording driver can launch, and it takes CPU tensors for device memory.
@@ -71,6 +77,7 @@ class Recorder:
         self._pause = contextlib.ExitStack()
         self._watcher = Watcher(self._state, self._trace, self._stand_back)
         self._flags, self._modes = torch_internals.read_flags(), torch_internals.read_modes()
+        self._nesting = torch_internals.autocast_nesting()
         self._random_state, self._other_threads = self._read_random_state(), _time_of_other_threads()
 
     def _read_random_state(self) -> Any:
@@ -115,6 +122,7 @@ class Recorder:
         if (
             self._flags != torch_internals.read_flags()
             or self._modes != torch_internals.read_modes()
+            or self._nesting != torch_internals.autocast_nesting()
             or self._index != _launch.get_device()
         ):
             raise Refusal("it leaves one of torch's modes or flags changed", may_pass=True)
@@ -212,22 +220,30 @@ class Recorder:
         return compiler
 
     def _check_origin(self, found: list[changes.Change], compiler: guards.Compiler) -> None:
-        """A change is known only by its outcome, so it must not be another thread's."""
+        """A change is known only by its outcome, so it must not be another thread's.
+
+        If others have run, an argument may still be given the call's own tensors, and sums that it was given before.
+        """
         for change in found:
             if id(change.node.value) not in compiler.register_of:
                 raise Refusal("it changes an object that it came by in a way that cannot be checked", may_pass=True)
-        doubtful = [change for change in found if not self._is_its_own(change, compiler)]
-        if doubtful and self._other_threads != _time_of_other_threads():
-            path = (register := compiler.register_of[id(doubtful[0].node.value)]).path or "a global"
-            place = guards.place_of(register, self._places())
-            raise Refusal(f"{path} changes while other threads run", place, may_pass=True)
+        sums = [
+            (compiler.register_of[id(change.node.value)].path, change.key, change.amount)
+            for change in found
+            if isinstance(change, changes.Addition)
+        ]
+        sums_recur = sums in self._sums_seen
+        self._sums_seen.append(sums)
+        if not found or self._other_threads == _time_of_other_threads():
+            return
+        for change in found:
+            register = compiler.register_of[id(change.node.value)]
+            is_its_own = sums_recur if isinstance(change, changes.Addition) else self._stores_its_work(change)
+            if register.lasts or not is_its_own:
+                cause = f"{register.path or 'a global'} changes while other threads run"
+                raise Refusal(cause, guards.place_of(register, self._places()), may_pass=True)
 
-    def _is_its_own(self, change: changes.Change, compiler: guards.Compiler) -> bool:
-        """Whether the change itself shows that this call made it. Only one to an argument is trusted to."""
-        if compiler.register_of[id(change.node.value)].lasts:
-            return False
-        if isinstance(change, changes.Addition):  # without a lock, two threads' `+=` would lose updates anyway
-            return not self._watcher.takes_locks
+    def _stores_its_work(self, change: changes.Store | changes.Splice | changes.Assignment) -> bool:
         tensors = tensors_in(change.values if isinstance(change, changes.Splice) else change.value)
         return any(map(self._trace.has_written, tensors))
 
@@ -267,7 +283,8 @@ class Recorder:
                 groups |= operators.flag_groups(step.namespace, step.name)
         groups |= {"autocast"} if torch_internals.is_any_autocast_enabled() else set()
         registrations = [(abc.get_cache_token, abc.get_cache_token())] * self._watcher.asks_abstract_classes
-        return [flag for group in sorted(groups) for flag in self._flags[group]] + registrations
+        flags = [flag for group in sorted(groups) for flag in self._flags[group]]
+        return flags + registrations + autocast.flags_for(self._trace.steps, self._nesting)
 
     def _describe_inputs(self, memory: Memory, touched: list[Any], compiler: guards.Compiler) -> list[tuple[Any, ...]]:
         """What `Replay` takes as `inputs`."""

@@ -13,6 +13,7 @@ import gc
 import inspect
 import itertools
 import operator
+import re
 import sys
 import types
 import weakref
@@ -24,7 +25,7 @@ import torch
 from fastlaunch import _launch
 from fastlaunch._launch import ABSENT, Op
 from fastlaunch.graphs import kernels, natives, torch_internals
-from fastlaunch.graphs.reasons import Place, Refusal
+from fastlaunch.graphs.reasons import Place, ReachesNativeClass, Refusal
 
 MAX_OBJECTS = 100_000
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
@@ -42,7 +43,11 @@ _IMPLICIT = [
     *(f"__{form}{name}__" for name in _OPERATORS.split() for form in ("", "r", "i")),
     *("keys", "items"),
 ]
-_UNFOLLOWED = ("__closure__", "__globals__", "__builtins__", "f_locals", "f_globals", "f_back", "_base", "_version")
+_UNFOLLOWED = (
+    *("__closure__", "__globals__", "__builtins__", "__annotations__", "__annotate__"),
+    *("f_locals", "f_globals", "f_back", "_base", "_version"),
+)
+_FIELD_ATTRIBUTES = re.compile(r"\.([^\W\d]\w*)(?=[^{]*[}{])")
 _TENSOR_PROPERTIES = ("grad", "grad_fn", "is_leaf", "retains_grad")
 # The members of native classes that never change.
 _MEMBERS: dict[type, tuple[str, ...]] = {
@@ -53,7 +58,7 @@ _MEMBERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_FUNCTION_OFFSETS = _launch.function_offsets()
+_FUNCTION_OFFSETS, _CLASS_OFFSETS = _launch.function_offsets(), _launch.class_offsets()
 _CALLERS = (map, filter, itertools.starmap, functools.partial)  # no event tells what native function they call
 _WITH_ATTRIBUTES_ONLY = (object, types.SimpleNamespace, int, float, str)
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
@@ -188,6 +193,14 @@ class State:
             self._strings.add(text)
             if self._has_modules and text in sys.modules:
                 self.reach(self.use_global(sys.modules, text, None))
+            # No event reports a `text.format` that native code calls, as `map` does.
+            for method in ("format", "format_map") if "{" in text else ():
+                self._when_used(method, functools.partial(self.use_template, text))
+
+    def use_template(self, text: str) -> None:
+        """The attributes that its fields name, if it is formatted."""
+        for name in _FIELD_ATTRIBUTES.findall(text):
+            self.use_attribute(name, None)
 
     def use_signature(self, function: Any) -> None:
         for name in ("__wrapped__", "__signature__"):
@@ -315,6 +328,8 @@ class State:
         elif _launch.parts_of(value) is not None:
             self._get(node, "", _launch.parts_of)
             self._queue += [cls] * (cls is not base)
+            if isinstance(value, _launch.Replayer):
+                self._add_instance_dict(node)
             return None
         elif isinstance(value, torch.Tensor):
             self._describe_tensor(node, value)
@@ -341,12 +356,13 @@ class State:
         node.is_constant = True
         if not natives.is_native_class(cls):
             self._add_attributes(node, _launch.attributes_of(cls))
+            self._add_fields(node, _CLASS_OFFSETS)
             self._queue += (*cls.__bases__, type(cls))
             if issubclass(cls, torch.autograd.Function):
                 for name in torch_internals.AUTOGRAD_FUNCTION_MEMBERS:
                     self.use_attribute(name, None)
         elif not natives.is_harmless_class(cls) and cls.__module__ != _launch.__name__:
-            raise Refusal(f"it can reach {natives.name_of(cls)}, which is native code")
+            raise ReachesNativeClass(f"it can reach {natives.name_of(cls)}, which is native code")
 
     def _describe_function(self, node: Node, function: Any) -> None:
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
@@ -354,11 +370,14 @@ class State:
         self._functions[id(function.__code__)].append(node)
         if id(function.__code__) in self._code_run or kernels.is_launch(function):
             self._enter(node)
-        for name in _FUNCTION_OFFSETS:
-            self._when_used(name, functools.partial(self._get_field, node, name))
+        self._add_fields(node, _FUNCTION_OFFSETS)
 
-    def _get_field(self, node: Node, name: str) -> None:
-        self._read(node, Op.OP_FIELD, f".{name}", [getattr(node.value, name)], operand=_FUNCTION_OFFSETS[name])
+    def _add_fields(self, node: Node, offsets: dict[str, int]) -> None:
+        for name, offset in offsets.items():
+            self._when_used(name, functools.partial(self._get_field, node, name, offset))
+
+    def _get_field(self, node: Node, name: str, offset: int) -> None:
+        self._read(node, Op.OP_FIELD, f".{name}", [getattr(node.value, name)], operand=offset)
 
     def _describe_builtin(self, node: Node, function: Any) -> None:
         node.is_constant = True

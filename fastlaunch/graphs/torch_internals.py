@@ -395,3 +395,25 @@ def wrap_device_waits(wrap: Callable[[Any], Any]) -> None:
     for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache"):
         if hasattr(_C, name):
             setattr(_C, name, wrap(getattr(_C, name)))
+
+
+# Autocast
+
+
+def autocast_nesting() -> int:
+    """How many autocast blocks the thread is in. The cache of casts is emptied when the outermost ends."""
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
+
+
+# Dynamo
+
+
+def is_dynamo_at_work() -> bool:
+    """Whether the caller is Dynamo itself, compiling a frame."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def is_under_dynamo() -> bool:
+    """Whether it is tracing this call, or will try to compile the frames that begin next."""
+    return torch.compiler.is_dynamo_compiling() or _C._dynamo.eval_frame.get_eval_frame_callback() is not None

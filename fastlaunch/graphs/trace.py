@@ -57,6 +57,8 @@ class Modes(NamedTuple):
     autocast: Any
     """The dtype, or None."""
     attention: dict[str, Any] | None
+    autocast_nesting: int | None
+    """None unless autocast is on and caches its casts."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -226,6 +228,7 @@ class Trace:
             torch.is_inference_mode_enabled(),
             torch.get_autocast_dtype(self.device.type) if is_autocast else None,
             torch_internals.attention_flags() if "attention" in operators.flag_groups(namespace, name) else None,
+            torch_internals.autocast_nesting() if is_autocast and torch.is_autocast_cache_enabled() else None,
         )
         return Pending(
             name,

@@ -6,7 +6,6 @@ import functools
 import gc
 import importlib.util
 import inspect
-import re
 import sys
 import types
 from collections.abc import Callable
@@ -20,14 +19,19 @@ from fastlaunch import _launch
 from fastlaunch._launch import ABSENT, EventSource, Packed
 from fastlaunch.graphs import bytecode, instructions, modules, natives, torch_internals
 from fastlaunch.graphs.bytecode import Access, Kind, Use
-from fastlaunch.graphs.reasons import Refusal, describe_error, package_of, place_of
+from fastlaunch.graphs.reasons import (
+    Refusal,
+    describe_error,
+    library_function_of,
+    package_of,
+    place_of,
+)
 from fastlaunch.graphs.state import State
 from fastlaunch.graphs.trace import Trace
 
 FOLLOWED: set[types.CodeType] = set(modules.FOLLOWED_CODE)
 """Code of fastlaunch's that is followed like the user's."""
 _REAL_BUILTINS = {name: getattr(builtins, name) for name in bytecode.SPIED_BUILTINS}
-_FIELD_ATTRIBUTES = re.compile(r"\.([^\W\d]\w*)(?=[^{]*[}{])")
 # The core calls these to launch what cannot be replayed.
 _COLD_PATHS = {
     "run": "a kernel is being tuned",
@@ -61,7 +65,7 @@ class _Mode(TorchFunctionMode):
 def _spy(watcher: "Watcher", name: str) -> Callable[..., Any]:
     def spy(*args: Any) -> Any:
         if get_ident() == thread:  # another thread can load it too, in the moment that it is in place
-            _launch.call_untraced(watcher.guarded, watcher.spied, name, args)
+            _launch.call_untraced(watcher.guarded, watcher.spied, name, args, sys._getframe(1).f_code)
         return real(*args) if args or name != "vars" else sys._getframe(1).f_locals
 
     real, thread = _REAL_BUILTINS[name], get_ident()
@@ -74,7 +78,7 @@ class Watcher(EventSource):
         self.refusal: Refusal | None = None
         self.flag_groups: set[str] = set()
         """The groups of torch's flags that the call has read."""
-        self.asks_abstract_classes = self.takes_locks = False
+        self.asks_abstract_classes = False
         self._mode, self._mode_depth = _Mode(self), 0
         self._to_do: dict[tuple[int, int], dict[int, Use]] = {}  # by the ids of the code and its globals
         self._known_code: dict[int, types.CodeType] = {}  # that has run, or is defined by code that has
@@ -115,7 +119,7 @@ class Watcher(EventSource):
             with torch_internals.without_torch_function():
                 return method(*args)
         except Refusal as refusal:
-            self.refuse(refusal)
+            self.refuse(refusal.inside(library_function_of(sys._getframe(), Watcher.call.__code__)))
         except Exception as error:
             self.refuse(Refusal(f"recording it failed with {describe_error(error)}"))
         return None
@@ -164,8 +168,9 @@ class Watcher(EventSource):
         if code.co_filename == "<fastlaunch>" or code is self._spies["id"].__code__:
             return None
         if code in modules.PASSING_CODE:
-            self.state.use_attribute("_graph_original", None)
-            return self.state.use_attribute("forward", None)
+            for name in ("_graph_original", "_graph_function", "forward"):
+                self.state.use_attribute(name, None)
+            return None
         if package == "fastlaunch" and code not in FOLLOWED:
             return _enter_own_code(code)
         if cause := torch_internals.why_not_follow(code):
@@ -234,6 +239,8 @@ class Watcher(EventSource):
         state, name, place = self.state, access.name, place_of(frame)
         value = state.use_global(frame.f_globals, name, place, only_adds=access.kind is Kind.GLOBAL_ADDITION)
         if value is ABSENT and bytecode.is_spied(access) and frame.f_builtins.get(name) is _REAL_BUILTINS[name]:
+            if not access.is_called:  # the spy could get anywhere
+                raise Refusal(f"it uses {name} other than by calling it")
             # Only this load sees the spy: it is taken away before the next instruction.
             frame.f_builtins[name], self._spy_in_place = self._spies[name], (frame.f_builtins, name)
         elif value is ABSENT:
@@ -258,12 +265,14 @@ class Watcher(EventSource):
             (namespace, name), self._spy_in_place = self._spy_in_place, None
             namespace[name] = _REAL_BUILTINS[name]
 
-    def spied(self, function: str, args: tuple[Any, ...]) -> None:
+    def spied(self, function: str, args: tuple[Any, ...], caller: types.CodeType) -> None:
         subject = args[0] if args else None
         if function in ("getattr", "hasattr", "setattr", "delattr"):
             name = args[1] if len(args) > 1 else None
             if type(subject) is collections.OrderedDict and not hasattr(collections.OrderedDict, str(name)):
                 raise Refusal(f"it calls {function}() on an OrderedDict")
+            if caller is functools.update_wrapper.__code__ and str(name).startswith("__annotat"):
+                return  # they are only copied, and reading the copy refuses the recording
             if name == "__dict__":
                 self.state.open(subject)
             elif type(subject) is types.ModuleType and name in vars(subject):
@@ -292,10 +301,8 @@ class Watcher(EventSource):
         if natives.is_harmless_function(function):
             self.flag_groups |= torch_internals.flag_groups(function.__name__)
             self.asks_abstract_classes |= function.__module__ == "_abc"
-            self.takes_locks |= type(function.__self__) in natives.LOCKS
             if function.__name__ in ("format", "format_map") and isinstance(function.__self__, str):
-                for name in _FIELD_ATTRIBUTES.findall(function.__self__):
-                    self.state.use_attribute(name, None)
+                self.state.use_template(function.__self__)
             return None
         if not torch_internals.is_operator(function):
             raise Refusal(f"it calls {natives.name_of(function)}, which is native code")

@@ -1,20 +1,24 @@
 """`graph(module)`."""
 
 import copy
+import functools
 import gc
 import inspect
 import pickle
+import types
 import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations
 
 import fastlaunch
 from fastlaunch import python_private
 from fastlaunch.graphs import parts
 
 from graphing import DEVICE, assert_same, floats, same_as_plain
+from nets import Net, calls, linear
 
 
 class Block(nn.Module):
@@ -205,3 +209,101 @@ def test_a_transformers_model_decodes_the_same_tokens(cache):
 
     same_as_plain(program, replays=True if cache == "StaticCache" else "keeps changing")
     assert any(counts.fast for counts in fastlaunch.stats().values())
+
+
+def in_parts(wrap, child, use):
+    class Model(nn.Module):
+        def forward(self, x):
+            x.sum().item()
+            self.child(x)
+            return use(self.child, x)
+
+    model = Model()
+    model.child = child
+    return calls(wrap(model), 8)
+
+
+def test_a_data_parallel_replica_of_a_part_uses_its_own_weights():
+    def use(child, x):
+        replica = child._replicate_for_data_parallel()  # as nn.DataParallel does for each GPU
+        replica.weight, replica.bias = child.weight * 2, child.bias
+        return replica(x)
+
+    same_as_plain(lambda wrap: in_parts(wrap, linear(), use), replays="on the host")
+    assert any(counts.fast for name, counts in fastlaunch.stats().items() if name.endswith(".child"))
+
+
+@pytest.mark.parametrize("child", ["LSTM", "weight_norm"])
+def test_a_copy_of_a_part_made_during_a_call_uses_its_own_weights(child):
+    def use(child, x):
+        twin = copy.deepcopy(child)
+        for parameter in twin.parameters():
+            parameter.mul_(2)
+        return twin(x)
+
+    def make():
+        return nn.LSTM(8, 8, device=DEVICE[0]) if child == "LSTM" else parametrizations.weight_norm(linear())
+
+    same_as_plain(lambda wrap: in_parts(wrap, make(), use), replays="on the host")
+    assert any(counts.fast for name, counts in fastlaunch.stats().items() if name.endswith(".child"))
+
+
+@pytest.mark.parametrize("how", ["fullgraph", "export"])
+def test_a_stand_in_can_be_traced_whole_by_dynamo(how):
+    def program(wrap):
+        torch._dynamo.reset()
+        model = wrap(Net())
+        if how == "export":
+            yield calls(torch.export.export(model, (floats(2, 8),), strict=True).module())
+        else:
+            yield calls(torch.compile(model, backend="eager", fullgraph=True))
+
+    same_as_plain(program, replays=0)
+
+
+def test_a_deep_copy_of_a_stand_in_whose_forward_was_wrapped_twice_uses_its_own_weights():
+    def program(wrap):
+        model = wrap(Net())
+        for _ in range(2):
+            model.forward = functools.partial(lambda inner, x: inner(x) + 1, model.forward)
+        twin = copy.deepcopy(model)
+        twin.linear.bias.data.add_(1)
+        yield calls(twin)
+
+    same_as_plain(program, replays=2)
+
+
+def test_a_replaced_forward_is_still_a_bound_method():
+    def program(wrap):
+        model = wrap(Net())
+        model.forward = types.MethodType(Net.forward, model)
+        yield model.forward.__self__ is model, callable(model.forward.__func__)
+
+    same_as_plain(program, replays=0)
+
+
+def test_a_stand_in_takes_the_overrides_of_a_class_assigned_to_it():
+    class Frozen(Net):
+        def train(self, mode=True):
+            return super().train(False)
+
+    def program(wrap):
+        model = wrap(Net())
+        model.__class__ = Frozen  # as fully_shard does
+        yield model.train().training
+
+    same_as_plain(program, replays=0)
+
+
+@pytest.mark.parametrize("name", ["release", "recordings", "_graphs"])
+def test_a_stand_in_does_not_hide_a_parameter(name):
+    def program(wrap):
+        model = Net()
+        setattr(model, name, nn.Parameter(floats()))
+        yield getattr(wrap(model), name) is getattr(model, name)
+
+    same_as_plain(program, replays=0)
+
+
+def test_a_subclass_of_a_stand_ins_type_can_be_instantiated():
+    same_as_plain(lambda wrap: calls(type("Derived", (type(wrap(Net())),), {})()), replays=0)

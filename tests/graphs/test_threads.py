@@ -120,4 +120,27 @@ def test_a_step_that_updates_its_cache_is_replayed_beside_a_busy_thread(request)
     done, thread = threading.Event(), threading.Thread(target=spin)
     thread.start()
     request.addfinalizer(lambda: (done.set(), thread.join()))
-    same_as_plain(program, replays=3)
+    same_as_plain(program)
+
+
+def test_another_threads_addition_to_an_argument_is_not_taken_for_the_calls():
+    def advance(request):
+        request.count += 1
+        for _ in range(3_000_000):  # takes longer than the timer
+            pass
+
+    def interfere(request):
+        request.count += 10
+
+    def program(wrap):
+        step = wrap(advance)
+        for at in range(5):
+            request = Box()
+            request.count = 0
+            if at == 1:  # the call that records
+                (timer := threading.Timer(0.03, interfere, [request])).start()
+            step(request)
+            timer.join() if at == 1 else None
+            yield request.count
+
+    same_as_plain(program)

@@ -9,6 +9,7 @@ import gc
 import inspect
 import os
 import pickle
+import types
 import weakref
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from torch.nn.utils import parametrizations, parametrize
 import fastlaunch
 
 from graphing import DEVICE, floats, same_as_plain
-from nets import Net, calls, linear
+from nets import Box, Net, calls, linear
 
 
 def check(program):
@@ -391,3 +392,50 @@ def test_a_call_that_disables_the_collector():
             yield enabled
 
     check(program)
+
+
+@pytest.mark.parametrize("name", ["format through map", "class name", "annotations"])
+def test_a_value_is_followed(name):
+    def program(wrap):
+        box, cls, function = Box(), type("A", (), {}), lambda: None
+        box.mode = "a"
+        read, change = {
+            "format through map": (lambda: len(*map("{0.mode}".format, [box])), lambda: setattr(box, "mode", "bb")),
+            "class name": (lambda: len(cls.__name__), lambda: setattr(cls, "__name__", "BB")),
+            "annotations": (lambda: len(function.__annotations__), lambda: function.__annotations__.update(a=int)),
+        }[name]
+        step = wrap(lambda x: x * read())
+        yield calls(step)
+        change()
+        yield calls(step)
+
+    same_as_plain(program, replays="__annotations__" if name == "annotations" else 5)
+
+
+def test_a_built_in_that_the_call_returns_is_the_real_one():
+    same_as_plain(lambda wrap: [found is getattr for found in calls(wrap(lambda x: getattr))], replays="getattr")
+
+
+def test_a_built_in_that_is_called_with_conditional_arguments_is_followed():
+    def program(wrap):
+        box = types.SimpleNamespace(a=2, b=3)
+        yield calls(wrap(lambda x: x * getattr(box, "a" if x.ndim else "b", x.ndim or None)))
+
+    same_as_plain(program, replays=2)
+
+
+def test_a_call_that_decorates_a_function_is_replayed():
+    same_as_plain(lambda wrap: calls(wrap(lambda x: passing(lambda y: y + 1)(x))), replays=2)
+
+
+def test_a_counter_that_starts_from_its_classes_value():
+    def program(wrap):
+        def advance(request):
+            request.count += 1
+
+        cls, step = type("Request", (), {}), wrap(advance)
+        for cls.count in [0] * 4 + [5] * 4:
+            step(request := cls())
+            yield request.count
+
+    same_as_plain(program, replays=5)

@@ -2,6 +2,16 @@
 
 cdef extern from "Python.h":
     object PyObject_GenericGetDict(object owner, void* context)
+    ctypedef struct HeapClassFields "PyHeapTypeObject":
+        PyObject* ht_name
+        PyObject* ht_qualname
+
+
+def class_offsets():
+    """Of the attributes of Python classes that are not in their dicts, for OP_FIELD."""
+    cdef HeapClassFields fields
+    cdef size_t start = <size_t>&fields
+    return {"__name__": <size_t>&fields.ht_name - start, "__qualname__": <size_t>&fields.ht_qualname - start}
 
 
 def attributes_of(owner):

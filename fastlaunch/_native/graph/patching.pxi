@@ -1,5 +1,23 @@
 # Put the graphs of a module's parts in place for the length of one call of the module.
 
+cdef extern from "frameobject.h":
+    """
+    static PyObject* variable_of_caller(PyObject* name) {
+        PyFrameObject* frame = PyEval_GetFrame();
+    #if PY_VERSION_HEX >= 0x030C0000
+        PyObject* value = frame ? PyFrame_GetVar(frame, name) : NULL;
+    #else
+        PyObject* variables = frame ? PyEval_GetLocals() : NULL;
+        PyObject* value = variables ? PyObject_GetItem(variables, name) : NULL;
+    #endif
+        if (value) return value;
+        PyErr_Clear();
+        Py_RETURN_NONE;
+    }
+    """
+    object variable_of_caller(str name)
+
+
 cdef dict function_parts = {}  # the graph, by the Python function that has `enter_part` in its vectorcall slot
 cdef set parts_in_progress = set()
 

@@ -65,14 +65,19 @@ cdef class Replayer(Callable):
     """The base of `FunctionGraph`. A site begins with `warm_ups` plain calls. `strangers` new ones may come in a row.
 
     `fallback` is called in place of the function when there is a reason not to replay.
+
+    `host` is a weak reference to the module in whose dict it is put, if any. A copy of that module has it too, and is
+    given to `forward_of_copy`, which says what to call instead.
     """
 
-    cdef public object fallback
+    cdef public object fallback, host, forward_of_copy
     cdef public double credit  # in replays; see `FunctionGraph`
     cdef readonly Counters counters
     cdef bint strict
     cdef Table table
     cdef Py_ssize_t warm_ups, most_strangers, strangers
+    cdef list last_outlines  # of a stranger's arguments
+    cdef object why_strange
 
     def __init__(self, function, Counters counters not None, bint strict, Py_ssize_t warm_ups, Py_ssize_t strangers):
         self.subject = self.fallback = function
@@ -80,7 +85,7 @@ cdef class Replayer(Callable):
         self._forget()
 
     def _forget(self):
-        self.table, self.strangers = Table(), 0
+        self.table, self.strangers, self.last_outlines = Table(), 0, []
 
     def _sites(self):
         return self.table.entries()
@@ -100,6 +105,10 @@ cdef class Replayer(Callable):
         """A new Executable of the recording, or the reason why there is none."""
         raise NotImplementedError
 
+    def _describe_strangers(self, changing):
+        """The reason for plain calls. `changing` has the position or the keyword of each argument that differs."""
+        raise NotImplementedError
+
     def _refuse(self, reason):
         """Raise, as `strict` asks."""
         raise NotImplementedError
@@ -113,6 +122,10 @@ cdef class Replayer(Callable):
         cdef Frame* frame
         if unlikely(self.table is None):
             raise TypeError("the graph has no function")
+        if self.host is not None:
+            caller = variable_of_caller("self")  # torch does not pass the module along
+            if caller is not self.host() and getattr(caller, "_compiled_call_impl", None) is self:
+                return forward(self.forward_of_copy(caller), NULL, call)
         if unlikely(is_intercepted()):  # part of another graph's recording
             return forward(self.subject, NULL, call)
         modes, resume_modes = self._suspend_modes() if unlikely(count_function_modes() != 0) else (0, None)
@@ -184,12 +197,31 @@ cdef Site site_of(Replayer self, Call* call, Frame* frame):
     cdef Site site = Site.__new__(Site)
     self.strangers += 1
     site.wait = self.warm_ups
+    if self.strangers == self.most_strangers:
+        self.last_outlines = outlines_of(call)
+    elif self.strangers == self.most_strangers + 1:
+        changing = [outline[0] for outline in outlines_of(call) if outline not in self.last_outlines]
+        self.why_strange = self._describe_strangers(changing)
     if self.strangers > self.most_strangers:
-        site.reason = "the shapes or values of its arguments keep changing"
+        site.reason = self.why_strange
     if self.table.size >= MAX_SITES:
         self.table.refill([kept for kept in self.table.entries() if (<Site>kept).recordings])
     self.table.put(&frame.key, site)
     return site
+
+
+cdef list outlines_of(Call* call):
+    """Each argument's position or keyword, and its part of the key."""
+    cdef Frame* frame = acquire_frame()
+    outlines = []
+    try:
+        for i, name in enumerate([*range(call.positional), *keywords_of(call)]):
+            frame.key.size = 0
+            key_outline(frame, call.values[i], 0)
+            outlines.append((name, as_bytes(&frame.key)))
+        return outlines
+    finally:
+        release_frame(frame)
 
 
 cdef int key_outline(Frame* frame, PyObject* value, int depth) except -1:
