@@ -30,7 +30,11 @@ def test_the_collector_runs_in_a_call_that_has_been_refused():
 
 def test_a_worker_forked_in_the_call_that_records_has_its_collector():
     def evaluate(x):
-        return list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: gc.get_threshold()[0]))
+        return list(
+            torch.utils.data.DataLoader(
+                [0], num_workers=1, multiprocessing_context="fork", collate_fn=lambda _: gc.get_threshold()[0]
+            )
+        )
 
     same_as_plain(lambda wrap: calls(wrap(evaluate), 3), replays=0)
 
