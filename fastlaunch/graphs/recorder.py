@@ -2,21 +2,22 @@
 
 import abc
 import contextlib
-import gc
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fastlaunch import _launch, torch_private
-from fastlaunch.graphs import changes, guards, kernels, natives, operators, torch_internals
+from fastlaunch.graphs import autocast, changes, guards, kernels, lifetimes, natives, operators, torch_internals
 from fastlaunch.graphs.finish import Finisher
+from fastlaunch.graphs.lifetimes import collector_paused as collector_paused
 from fastlaunch.graphs.memory import Memory, Region
 from fastlaunch.graphs.reasons import Refusal, describe_error
-from fastlaunch.graphs.state import State
-from fastlaunch.graphs.trace import Launch, Operator, Step, Trace
+from fastlaunch.graphs.state import LRU_CACHE, State
+from fastlaunch.graphs.trace import Launch, Operator, Step, Trace, tensors_in
 from fastlaunch.graphs.watcher import Watcher
 
 
@@ -32,6 +33,8 @@ class Recording(_launch.Replay):
     registers: list[guards.Register]
     places: dict[str, Any]
     cache_names: set[str]
+    holds_module: bool
+    """A class or a cached function that it holds leads to a module or an argument, as a parametrized class does."""
 
     def is_outdated(self) -> bool:
         """After a call that it did not fit: whether a cache has lost entries, which the recording keeps alive."""
@@ -43,18 +46,6 @@ class Recording(_launch.Replay):
             return "the device, or a flag of torch's or Triton's, keeps changing"
         register = self.registers[self.failed]
         return str(Refusal(f"{register.path or 'a global'} keeps changing", guards.place_of(register, self.places)))
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A collection would run finalizers that have nothing to do with the call."""
-    first = gc.get_threshold()[0]
-    gc.set_threshold(0)
-    try:
-        yield
-    finally:
-        if first and not gc.get_threshold()[0]:
-            gc.set_threshold(first)
 
 
 def _time_of_other_threads() -> dict[int | None, float | None]:
@@ -72,14 +63,21 @@ def _time_of_other_threads() -> dict[int | None, float | None]:
 
 
 class Recorder:
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """`sums_seen` is kept from one recording of a function to the next: what each added to which counters."""
+
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], sums_seen: deque[Any]
+    ) -> None:
+        self._sums_seen = sums_seen
         self._function, self._args, self._kwargs = function, args, kwargs
         self._index = _launch.get_device()
         # Without CUDA in torch, only the recording driver can launch, and it takes CPU tensors for device memory.
         self._device = torch.device("cuda", self._index) if torch_private.with_cuda() else torch.device("cpu")
         self._state, self._trace = State(), Trace(self._device, self._index, _launch.get_stream())
-        self._watcher = Watcher(self._state, self._trace)
+        self._pause = contextlib.ExitStack()
+        self._watcher = Watcher(self._state, self._trace, self._stand_back)
         self._flags, self._modes = torch_internals.read_flags(), torch_internals.read_modes()
+        self._nesting = torch_internals.autocast_nesting()
         self._random_state, self._other_threads = self._read_random_state(), _time_of_other_threads()
 
     def _read_random_state(self) -> Any:
@@ -92,23 +90,31 @@ class Recorder:
         watcher.guarded(self._state.reach, self._function, torch.Tensor, *self._args, *self._kwargs.values())
         if watcher.refusal is not None:
             return self._function(*self._args, **self._kwargs)
-        with collector_paused():
+        with self._pause:
+            self._pause.enter_context(collector_paused())
             return watcher.call(self._function, self._args, self._kwargs)
+
+    def _stand_back(self) -> None:
+        """The rest of a refused call frees objects as a plain call does."""
+        self._state.forget()
+        self._pause.close()
 
     def recording(self, result: Any) -> Recording | Refusal:
         """Directly after `call`."""
-        try:
-            with torch_internals.without_torch_function(), collector_paused():
-                return self._watcher.refusal or self._assemble(result)
-        except Refusal as refusal:
-            return Refusal(refusal.cause, refusal.place, may_pass=refusal.may_pass)  # without the traceback's frames
-        except Exception as error:
-            return Refusal(f"recording it failed with {describe_error(error)}")
+        with collector_paused():
+            try:
+                with torch_internals.without_torch_function():
+                    outcome = self._watcher.refusal or self._assemble(result)
+            except Refusal as refusal:
+                return Refusal(refusal.cause, refusal.place, may_pass=refusal.may_pass)  # without the traceback
+            except Exception as error:
+                return Refusal(f"recording it failed with {describe_error(error)}")
+            return lifetimes.check_finalizers(self._state.forget) or outcome
 
     def close(self) -> None:
         """Let go of the user's objects now. A recorder's parts form cycles, which would wait for the collector."""
-        for part in (*self._state.nodes.values(), self._state, self):
-            vars(part).clear()
+        self._state.forget()
+        vars(self).clear()
         natives.forget_classes()
 
     def _assemble(self, result: Any) -> Recording:
@@ -116,6 +122,7 @@ class Recorder:
         if (
             self._flags != torch_internals.read_flags()
             or self._modes != torch_internals.read_modes()
+            or self._nesting != torch_internals.autocast_nesting()
             or self._index != _launch.get_device()
         ):
             raise Refusal("it leaves one of torch's modes or flags changed", may_pass=True)
@@ -164,8 +171,19 @@ class Recorder:
         )
         recording.cache_names = {cache.name for cache in state.caches}
         recording.is_random = self._random_state != self._read_random_state()
-        recording.places = {**state.global_places, **{name: place for name, place in state.names.items() if place}}
+        recording.places = self._places()
+        recording.holds_module = self._holds_module()
         return recording
+
+    def _holds_module(self) -> bool:
+        nodes = self._state.nodes.values()
+        given = {id(value) for value in (*self._args, *self._kwargs.values())}
+        owners = (node.value for node in nodes if node.attributes is not None and not node.is_constant)
+        held = (node.value for node in nodes if node.is_constant and isinstance(node.value, type | LRU_CACHE))
+        return lifetimes.leads_to(
+            (value for value in held if not lifetimes.is_global(value)),
+            {id(value) for value in owners if id(value) in given or isinstance(value, torch.nn.Module)},
+        )
 
     def _launched_kernels(self) -> list[Any]:
         """The JITFunctions."""
@@ -202,13 +220,35 @@ class Recorder:
         return compiler
 
     def _check_origin(self, found: list[changes.Change], compiler: guards.Compiler) -> None:
-        """A change is known only by its outcome, so it must not be another thread's."""
+        """A change is known only by its outcome, so it must not be another thread's.
+
+        If others have run, an argument may still be given the call's own tensors, and sums that it was given before.
+        """
         for change in found:
             if id(change.node.value) not in compiler.register_of:
                 raise Refusal("it changes an object that it came by in a way that cannot be checked", may_pass=True)
-        shared = [register for change in found if (register := compiler.register_of[id(change.node.value)]).lasts]
-        if shared and self._other_threads != _time_of_other_threads():
-            raise Refusal(f"{shared[0].path or 'a global'} changes while other threads run", may_pass=True)
+        sums = [
+            (compiler.register_of[id(change.node.value)].path, change.key, change.amount)
+            for change in found
+            if isinstance(change, changes.Addition)
+        ]
+        sums_recur = sums in self._sums_seen
+        self._sums_seen.append(sums)
+        if not found or self._other_threads == _time_of_other_threads():
+            return
+        for change in found:
+            register = compiler.register_of[id(change.node.value)]
+            is_its_own = sums_recur if isinstance(change, changes.Addition) else self._stores_its_work(change)
+            if register.lasts or not is_its_own:
+                cause = f"{register.path or 'a global'} changes while other threads run"
+                raise Refusal(cause, guards.place_of(register, self._places()), may_pass=True)
+
+    def _stores_its_work(self, change: changes.Store | changes.Splice | changes.Assignment) -> bool:
+        tensors = tensors_in(change.values if isinstance(change, changes.Splice) else change.value)
+        return any(map(self._trace.has_written, tensors))
+
+    def _places(self) -> dict[str, Any]:
+        return {**self._state.global_places, **{name: place for name, place in self._state.names.items() if place}}
 
     def _written_inputs(self, memory: Memory) -> list[Any]:
         """A tensor for each time that a version has gone up.
@@ -243,7 +283,8 @@ class Recorder:
                 groups |= operators.flag_groups(step.namespace, step.name)
         groups |= {"autocast"} if torch_internals.is_any_autocast_enabled() else set()
         registrations = [(abc.get_cache_token, abc.get_cache_token())] * self._watcher.asks_abstract_classes
-        return [flag for group in sorted(groups) for flag in self._flags[group]] + registrations
+        flags = [flag for group in sorted(groups) for flag in self._flags[group]]
+        return flags + registrations + autocast.flags_for(self._trace.steps, self._nesting)
 
     def _describe_inputs(self, memory: Memory, touched: list[Any], compiler: guards.Compiler) -> list[tuple[Any, ...]]:
         """What `Replay` takes as `inputs`."""

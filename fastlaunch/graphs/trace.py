@@ -57,6 +57,8 @@ class Modes(NamedTuple):
     autocast: Any
     """The dtype, or None."""
     attention: dict[str, Any] | None
+    autocast_nesting: int | None
+    """None unless autocast is on and caches its casts."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -183,6 +185,14 @@ class Trace:
             tensor.is_neg(),
         )
 
+    def has_written(self, tensor: Any) -> bool:
+        """Whether the call has made or written the tensor's storage."""
+        if not _launch.has_plain_storage(tensor):
+            return False
+        storage, _ = self._storages.get(torch_internals.storage_id(tensor.untyped_storage()), (None, None))
+        written = (view.storage for step in self.steps for view in step.writes)
+        return storage is not None and (storage.is_temporary or storage in written)
+
     def _add(self, step: Step) -> None:
         if len(self.steps) == MAX_STEPS:
             raise Refusal(f"it makes more than {MAX_STEPS} launches and operators")
@@ -218,6 +228,7 @@ class Trace:
             torch.is_inference_mode_enabled(),
             torch.get_autocast_dtype(self.device.type) if is_autocast else None,
             torch_internals.attention_flags() if "attention" in operators.flag_groups(namespace, name) else None,
+            torch_internals.autocast_nesting() if is_autocast and torch.is_autocast_cache_enabled() else None,
         )
         return Pending(
             name,
