@@ -12,10 +12,11 @@ from fastlaunch import _launch
 from fastlaunch._launch import Executable, Packed
 from fastlaunch.gpu import capture
 from fastlaunch.graphs import copies, gate, operators, overlap, schedule, torch_internals
+from fastlaunch.graphs.lifetimes import collector_paused
 from fastlaunch.graphs.memory import Region
 from fastlaunch.graphs.placement import Placement
 from fastlaunch.graphs.reasons import Refusal, describe_error
-from fastlaunch.graphs.recorder import Recording, collector_paused
+from fastlaunch.graphs.recorder import Recording
 from fastlaunch.graphs.trace import Launch, Modes, Operator, Step, View, map_leaves, tensors_in
 from fastlaunch.graphs.workspace import Workspace
 

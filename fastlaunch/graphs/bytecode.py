@@ -139,6 +139,9 @@ def _attribute(code: types.CodeType, steps: Sequence[Step], at: int) -> Access:
     step = steps[at]
     if step.argval in _REFLECTIVE_METHODS or step.argval == "__dict__":
         return Access(Kind.ALL_ATTRIBUTES, step.argval, variables=_reflected_variables(code, steps, at))
+    is_passed_on = step.opname == "LOAD_ATTR" and "NULL|self" not in step.argrepr
+    if step.argval in ("format", "format_map") and is_passed_on and steps[at - 1].opname != "LOAD_CONST":
+        return Access(Kind.ALL_ATTRIBUTES, step.argval)  # native code may call it unseen, on any template
     adds = _stores_a_sum(steps, at) or (step.opname == "LOAD_ATTR" and _loads_to_add(steps, at))
     return Access(Kind.ADDITION if adds else Kind.ATTRIBUTE, step.argval)
 

@@ -36,6 +36,10 @@ class Register:
     def path(self) -> str:
         return (self.parent.path if self.parent else "") + self.label
 
+    @property
+    def root(self) -> "Register":
+        return self.parent.root if self.parent else self
+
 
 class Compiler:
     """`replaced` are the entries that the call changes, and `counters` those among them that it only adds to."""

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import itertools
 import threading
 import time
 from collections import deque
@@ -13,7 +14,6 @@ import torch
 from fastlaunch import _launch, torch_private
 from fastlaunch.graphs import autocast, changes, guards, kernels, lifetimes, natives, operators, torch_internals
 from fastlaunch.graphs.finish import Finisher
-from fastlaunch.graphs.lifetimes import collector_paused as collector_paused
 from fastlaunch.graphs.memory import Memory, Region
 from fastlaunch.graphs.reasons import Refusal, describe_error
 from fastlaunch.graphs.state import LRU_CACHE, State
@@ -91,7 +91,7 @@ class Recorder:
         if watcher.refusal is not None:
             return self._function(*self._args, **self._kwargs)
         with self._pause:
-            self._pause.enter_context(collector_paused())
+            self._pause.enter_context(lifetimes.collector_paused())
             return watcher.call(self._function, self._args, self._kwargs)
 
     def _stand_back(self) -> None:
@@ -101,7 +101,7 @@ class Recorder:
 
     def recording(self, result: Any) -> Recording | Refusal:
         """Directly after `call`."""
-        with collector_paused():
+        with lifetimes.collector_paused():
             try:
                 with torch_internals.without_torch_function():
                     outcome = self._watcher.refusal or self._assemble(result)
@@ -222,7 +222,8 @@ class Recorder:
     def _check_origin(self, found: list[changes.Change], compiler: guards.Compiler) -> None:
         """A change is known only by its outcome, so it must not be another thread's.
 
-        If others have run, an argument may still be given the call's own tensors, and sums that it was given before.
+        If others have run, an argument may still be given the call's own tensors. Such an argument is the call's to
+        change, so it may also be given sums that it was given before.
         """
         for change in found:
             if id(change.node.value) not in compiler.register_of:
@@ -236,9 +237,12 @@ class Recorder:
         self._sums_seen.append(sums)
         if not found or self._other_threads == _time_of_other_threads():
             return
-        for change in found:
-            register = compiler.register_of[id(change.node.value)]
-            is_its_own = sums_recur if isinstance(change, changes.Addition) else self._stores_its_work(change)
+        registers = [compiler.register_of[id(change.node.value)] for change in found]
+        stores = [not isinstance(change, changes.Addition) and self._stores_its_work(change) for change in found]
+        given_work = {register.root for register in itertools.compress(registers, stores)}
+        for change, register, stores_work in zip(found, registers, stores, strict=True):
+            is_sum = isinstance(change, changes.Addition)
+            is_its_own = stores_work or (is_sum and sums_recur and register.root in given_work)
             if register.lasts or not is_its_own:
                 cause = f"{register.path or 'a global'} changes while other threads run"
                 raise Refusal(cause, guards.place_of(register, self._places()), may_pass=True)

@@ -123,7 +123,8 @@ def test_a_step_that_updates_its_cache_is_replayed_beside_a_busy_thread(request)
     same_as_plain(program)
 
 
-def test_another_threads_addition_to_an_argument_is_not_taken_for_the_calls():
+@pytest.mark.parametrize("times", [1, 2])
+def test_another_threads_addition_to_an_argument_is_not_taken_for_the_calls(times):
     def advance(request):
         request.count += 1
         for _ in range(3_000_000):  # takes longer than the timer
@@ -137,10 +138,10 @@ def test_another_threads_addition_to_an_argument_is_not_taken_for_the_calls():
         for at in range(5):
             request = Box()
             request.count = 0
-            if at == 1:  # the call that records
+            if records := 1 <= at <= times:
                 (timer := threading.Timer(0.03, interfere, [request])).start()
             step(request)
-            timer.join() if at == 1 else None
+            timer.join() if records else None
             yield request.count
 
     same_as_plain(program)

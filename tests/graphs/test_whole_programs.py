@@ -394,13 +394,17 @@ def test_a_call_that_disables_the_collector():
     check(program)
 
 
-@pytest.mark.parametrize("name", ["format through map", "class name", "annotations"])
+@pytest.mark.parametrize("name", ["format through map", "built template", "class name", "annotations"])
 def test_a_value_is_followed(name):
     def program(wrap):
         box, cls, function = Box(), type("A", (), {}), lambda: None
         box.mode = "a"
         read, change = {
             "format through map": (lambda: len(*map("{0.mode}".format, [box])), lambda: setattr(box, "mode", "bb")),
+            "built template": (
+                lambda: len(*map(("{0." + "mode}" * bool(box)).format, [box])),
+                lambda: setattr(box, "mode", "bb"),
+            ),
             "class name": (lambda: len(cls.__name__), lambda: setattr(cls, "__name__", "BB")),
             "annotations": (lambda: len(function.__annotations__), lambda: function.__annotations__.update(a=int)),
         }[name]
