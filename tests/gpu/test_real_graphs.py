@@ -3,6 +3,7 @@
 import gc
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -102,6 +103,21 @@ def test_a_kernel_that_starts_early_sees_what_a_slow_predecessor_writes(gpu, gra
         return late(x @ late(weight))
 
     graphing.check(step, lambda: [graphing.floats(size, 1024).bfloat16() for size in (rows, 1024)], calls=40)
+
+
+def test_threads_replay_different_recordings_in_one_workspace(gpu, graphing):
+    def step(x):
+        return graphing.mixed(graphing.mixed(x, x) + 1, x) * 2
+
+    def replay(size):
+        inputs = [graphing.new(size) for _ in range(300)]
+        return all(map(gpu.equal, list(map(graphed, inputs)), map(step, inputs)))
+
+    graphed, sizes = fastlaunch.graph(step), [32, 64, 96, 128]
+    assert all(map(replay, sizes))
+    with ThreadPoolExecutor() as pool:
+        assert all(pool.map(replay, sizes))
+    assert fastlaunch.stats(graphed).fast >= 4 * (600 - 2)
 
 
 def test_a_capture_that_fails_leaves_random_numbers_working(gpu, graphing):
