@@ -16,6 +16,7 @@ from fastlaunch._launch import Param, PointerParam, ScalarParam, StructParam
 Signature = Sequence[Any] | Mapping[str, Any]
 
 _TRITON_MULTIPLE = 16  # what Triton specializes pointers and integers on
+_MOST_BYTES = 32764  # of a kernel's parameters
 _TYPE = re.compile(r"(\*k?)?(\w+)(?::(\d{1,9}))?", re.ASCII)
 _CTYPES_SCALAR = ctypes.c_int.__mro__[1]
 CTYPES: tuple[type, ...] = (_CTYPES_SCALAR, ctypes.Structure, ctypes.Union, ctypes.Array)
@@ -121,12 +122,15 @@ def _as_bytes(declared: Any, form: Any, value: Any) -> Any:
 
 
 def _struct(declared: Any) -> Param:
+    size = ctypes.sizeof(declared) if isinstance(declared, type) else declared.itemsize
+    if size > _MOST_BYTES:
+        raise ValueError(f"it has {size} bytes, and a kernel's parameters have at most {_MOST_BYTES}")
     convert = functools.partial(_as_bytes, declared, _form(declared))
     if isinstance(declared, type):
-        return StructParam(ctypes.sizeof(declared), declared, None, convert)
+        return StructParam(size, declared, None, convert)
     if declared.hasobject or not declared.isnative:
         raise ValueError(f"{declared} cannot be passed to a kernel")
-    return StructParam(declared.itemsize, np.void if declared.kind == "V" else declared.type, declared, convert)
+    return StructParam(size, np.void if declared.kind == "V" else declared.type, declared, convert)
 
 
 def _spelled(declared: Any) -> Any:
