@@ -8,7 +8,7 @@ import sys
 import types
 from typing import Any
 
-NEWEST_TESTED = (3, 14)
+NEWEST_TESTED = (3, 15)
 # Python 3.11 runs a Python function that Python code calls without looking at its vectorcall slot.
 INLINES_CALLS = sys.version_info[:2] == (3, 11)
 _SEE_LOCALS = {"locals", "vars", "eval", "exec", "_getframe", "currentframe", "breakpoint"}

@@ -19,8 +19,8 @@ from fastlaunch.testing.calls import hip as calls
 from fastlaunch.triton_backend import versions
 
 import features
-from kernels import OUT, Ranged, X, Y, add, anything, copy_tile, descriptor, tuned
 from oracle import error_of, same_as_header, same_as_triton, same_launches, total
+from samples import OUT, Ranged, X, Y, add, anything, copy_tile, descriptor, tuned
 
 SMALL, LARGE = Ranged(2**31 - 1), Ranged(2**31)
 START = """
@@ -28,7 +28,7 @@ import sys
 sys.modules["cuda"] = None  # importing cuda-python fails
 import pytest, fastlaunch.testing
 driver = fastlaunch.testing.start_hip()
-from kernels import *
+from samples import *
 """
 
 

@@ -16,8 +16,8 @@ import fastlaunch
 from fastlaunch.testing import Buffer
 from fastlaunch.triton_backend import versions
 
-from kernels import OUT, X, add, anything, descriptor, made_from, store_constant
 from oracle import error_of, same_error, same_launches, total
+from samples import OUT, X, add, anything, descriptor, made_from, store_constant
 
 Pair = collections.namedtuple("Pair", "a b")
 Swapped = collections.namedtuple("Pair", "b a")

@@ -16,8 +16,8 @@ import fastlaunch
 from fastlaunch.testing import Buffer
 
 from binaries import SIGNATURE, saxpy_cubin
-from kernels import OUT, X, add, anything, copy_tile, descriptor, made_from, tuned
 from oracle import same_launches
+from samples import OUT, X, add, anything, copy_tile, descriptor, made_from, tuned
 
 
 class Interface:

@@ -12,8 +12,8 @@ from fastlaunch import python_private
 
 import features
 from features import on_nvidia
-from kernels import OUT, X, Y, add, made_from, tuned
 from oracle import error_of, same_as_triton, same_error, same_launches, total
+from samples import OUT, X, Y, add, made_from, tuned
 
 
 def make():
@@ -184,7 +184,7 @@ def test_stats_say_which_parameter_compiled_again(fast):
     for n, block in [(32, 64), (33, 64), (33, 128)]:
         kernel[(1,)](X, Y, OUT, n, block)
     expected = {"n": ["divisible by 16", "not divisible by 16"], "BLOCK": ["64", "128"]}
-    assert fastlaunch.stats()["kernels.add"] == fastlaunch.KernelStats(0, 3, {}, expected)
+    assert fastlaunch.stats()["samples.add"] == fastlaunch.KernelStats(0, 3, {}, expected)
 
 
 @pytest.mark.parametrize("name", ["cdiv", "next_power_of_2"])

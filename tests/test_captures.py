@@ -15,7 +15,7 @@ from fastlaunch.gpu import memory, release
 from fastlaunch.gpu.api import call, cuda
 
 from binaries import library_cubin, loaded_modules
-from kernels import OUT, X, Y, add, tuned
+from samples import OUT, X, Y, add, tuned
 
 STREAM = 0x50
 

@@ -15,7 +15,7 @@ RUN = ["-m", "fastlaunch", "run"]
 LAUNCH = """
 import fastlaunch.testing
 fastlaunch.testing.start()
-from kernels import *
+from samples import *
 
 def work(sizes):
     kernel = triton.jit(add)
@@ -133,7 +133,7 @@ if __name__ == "__main__":
     report = python(LAUNCH + main, before=[*RUN, "--report"]).stderr
     assert report.count("fastlaunch report") == 3 and "another variant for n: divisible by 16, then not\n" in report
     for line in ("4 launches, 50.0% fast", "5 launches, 80.0% fast", "10 launches, 90.0% fast"):
-        assert f"kernels.add: {line}" in report
+        assert f"samples.add: {line}" in report
 
 
 def test_the_report_gives_times_and_the_obstacles_of_graphs(python, torch):

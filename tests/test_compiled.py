@@ -15,8 +15,8 @@ from fastlaunch import _launch
 from fastlaunch.triton_backend import protocol, versions
 
 import features
-from kernels import OUT, X, Y, add, copy_tile, descriptor, made_from
 from oracle import same_as_header, same_as_triton, total
+from samples import OUT, X, Y, add, copy_tile, descriptor, made_from
 
 
 def compile_add(**options):
@@ -176,7 +176,7 @@ def test_tritons_own_launcher_class_runs_on_our_utils_without_a_compiler(python,
         import fastlaunch.testing
         driver = fastlaunch.testing.start()
         from triton.backends.nvidia.driver import CudaLauncher
-        from kernels import *
+        from samples import *
         fastlaunch.install()
         args = descriptor(), (X, 1, (0.5,)), 7
         kernel = made_from("tile, rest, N: tl.constexpr", "tl.store(rest[0] + tl.arange(0, 256), N)")

@@ -14,10 +14,10 @@ import fastlaunch
 
 from binaries import SIGNATURE, loaded_modules, saxpy_cubin
 from features import UNLOAD, on_nvidia
-from kernels import OUT, X, Y, add, tuned
 from oracle import total
+from samples import OUT, X, Y, add, tuned
 
-START = "import os, sys, fastlaunch.testing; driver = fastlaunch.testing.start(); from kernels import *\n"
+START = "import os, sys, fastlaunch.testing; driver = fastlaunch.testing.start(); from samples import *\n"
 
 
 def in_thread(function):
@@ -169,7 +169,7 @@ assert driver.calls["cuModuleUnload"] == 1
 def test_workers_started_after_install_launch_fast(python, method):
     python(f"""
         import multiprocessing, fastlaunch.testing
-        from kernels import *
+        from samples import *
         fastlaunch.install()
 
         def work(n):
@@ -240,9 +240,10 @@ def test_a_kernel_that_is_closed_while_a_property_is_read_stays_loaded_until_the
         in_thread(lambda: (driver.set_device(0), kernel.close()))
         return call(*args)
 
+    function = triton.jit(add)  # Triton keeps the last one of each name, with its binaries
     before = loaded_modules(driver)
     if kind == "prepared":
-        kernel = fastlaunch.prepare(triton.jit(add), X, Y, OUT, 5)
+        kernel = fastlaunch.prepare(function, X, Y, OUT, 5)
     else:
         kernel = fastlaunch.load(saxpy_cubin(), "saxpy", SIGNATURE, 32)
     expected = getattr(kernel, name)

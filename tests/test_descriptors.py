@@ -10,8 +10,8 @@ from fastlaunch.testing import Buffer
 from fastlaunch.triton_backend import versions
 
 import features
-from kernels import FLOAT16, FLOAT32, anything, copy_tile, descriptor, made_from
 from oracle import same_as_triton, same_error, same_launches
+from samples import FLOAT16, FLOAT32, anything, copy_tile, descriptor, made_from
 
 SMALL_TENSOR_FLAG = 1 << 64 + 21
 

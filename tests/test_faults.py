@@ -6,7 +6,7 @@ import triton
 import fastlaunch
 
 from binaries import library_cubin, loaded_modules
-from kernels import OUT, X, Y, add, copy_tile, descriptor, made_from
+from samples import OUT, X, Y, add, copy_tile, descriptor, made_from
 
 
 def launch_twice(kernel, *args, **options):
@@ -100,7 +100,7 @@ def test_a_driver_that_does_not_start(python):
     python("""
         import pytest, fastlaunch.testing
         driver = fastlaunch.testing.start()
-        from kernels import *
+        from samples import *
         triton.backends.backends["amd"].driver.is_active()  # torch makes a cuInit call of its own
         fastlaunch.gpu.api._started_by = None
         driver.fail("cuInit", 100)

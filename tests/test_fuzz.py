@@ -16,7 +16,7 @@ from fastlaunch import cubin
 from fastlaunch.prepared import image
 
 from binaries import LIBRARY_PTX, SIGNATURE, fatbin_of, library_cubin, saxpy_cubin
-from kernels import X
+from samples import X
 
 WORDS = [0, 1, 2, 8, 24, 64, 255, 2**15, 2**16 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1]
 PIECES = [

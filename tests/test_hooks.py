@@ -5,8 +5,8 @@ import triton
 from triton import knobs
 
 from features import ON_HIP
-from kernels import OUT, X, Y, add, copy_with_device_descriptor
 from oracle import error_of, same_as_triton
+from samples import OUT, X, Y, add, copy_with_device_descriptor
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,10 @@ from triton.backends.nvidia.driver import CudaDriver
 
 import fastlaunch
 
-from kernels import OUT, X, Y, add, copy_tile, descriptor, tuned
 from oracle import total
+from samples import OUT, X, Y, add, copy_tile, descriptor, tuned
 
-START = "import sys, fastlaunch, fastlaunch.testing; driver = fastlaunch.testing.start(); from kernels import *\n"
+START = "import sys, fastlaunch, fastlaunch.testing; driver = fastlaunch.testing.start(); from samples import *\n"
 
 
 def test_install_and_uninstall_at_any_time(driver):
@@ -95,7 +95,7 @@ def test_the_interpreter_is_left_alone(python, torch, when):
         fastlaunch.install()
         os.environ["TRITON_INTERPRET"] = "1"
         import torch
-        from kernels import *
+        from samples import *
         x, out = torch.arange(5.0), torch.zeros(5)
         triton.heuristics({{"BLOCK": lambda args: 8}})(triton.jit(add))[(1,)](x, x, out, 5)
         assert out.tolist() == [0, 2, 4, 6, 8] and "interpreter" in fastlaunch.status().reason
@@ -131,7 +131,7 @@ def test_without_a_driver_tritons_error_is_raised(python):
     reason = "no working CUDA driver" if fastlaunch.testing.has_gpu() else "no NVIDIA driver"
     source = f"""
         import pytest, fastlaunch
-        from kernels import *
+        from samples import *
         fastlaunch.install()
         with pytest.raises(RuntimeError, match="0 active drivers"):
             triton.jit(add)[(1,)](X, Y, OUT, 5)
@@ -152,7 +152,7 @@ def test_inductor_keeps_our_driver(fast):
 def test_stats_name_a_kernel_through_its_wrappers(fast):
     kernel = triton.heuristics({})(tuned())
     kernel[(1,)](X, Y, OUT, 5)
-    assert fastlaunch.stats(kernel) == fastlaunch.stats("kernels.add") == fastlaunch.stats()["kernels.add"]
+    assert fastlaunch.stats(kernel) == fastlaunch.stats("samples.add") == fastlaunch.stats()["samples.add"]
     with pytest.raises(TypeError, match="expected a kernel"):
         fastlaunch.stats(5)
 
@@ -310,7 +310,7 @@ def test_an_old_driver(python, version):
     python(f"""
         import fastlaunch.testing
         driver = fastlaunch.testing.start({version})
-        from kernels import *
+        from samples import *
         hide_torch()
         from fastlaunch.gpu import api
         assert api.version() == {version} and not api.address_of("cuEventElapsedTime", 12080)

@@ -12,7 +12,7 @@ from fastlaunch.prepared.image import ends_with_global_pointers
 from fastlaunch.testing import Buffer
 
 from binaries import SIGNATURE, assemble, loaded_modules, saxpy_cubin
-from kernels import FLOAT32, OUT, X, Y, add, copy_tile, copy_with_device_descriptor, descriptor, made_from
+from samples import FLOAT32, OUT, X, Y, add, copy_tile, copy_with_device_descriptor, descriptor, made_from
 
 
 def load(image=None, name="saxpy", signature=SIGNATURE, block=256, **options):

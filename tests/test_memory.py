@@ -15,8 +15,8 @@ from fastlaunch.testing import Buffer
 
 import features
 from binaries import loaded_modules
-from kernels import OUT, X, Y, add, anything, copy_tile, copy_with_device_descriptor, descriptor, made_from, tuned
 from oracle import total
+from samples import OUT, X, Y, add, anything, copy_tile, copy_with_device_descriptor, descriptor, made_from, tuned
 
 
 def resident():

@@ -12,7 +12,7 @@ import fastlaunch
 from fastlaunch.prepared import image
 
 from binaries import LIBRARY_PTX, fatbin_of, library_cubin, loaded_modules
-from kernels import X
+from samples import X
 
 FLOAT3 = np.dtype([("x", "f4"), ("y", "f4"), ("z", "f4")])
 

@@ -17,8 +17,8 @@ from fastlaunch.testing import Buffer
 
 import features
 from binaries import loaded_modules
-from kernels import OUT, X, Y, add, anything, copy_tile, copy_with_device_descriptor, descriptor, made_from, tuned
 from oracle import total
+from samples import OUT, X, Y, add, anything, copy_tile, copy_with_device_descriptor, descriptor, made_from, tuned
 
 
 def grid(meta):
@@ -169,7 +169,7 @@ def test_it_starts_neither_tritons_driver_nor_a_compiler(python, tmp_path):
     source = """
         import fastlaunch.testing
         driver = fastlaunch.testing.start()
-        from kernels import *
+        from samples import *
         hide_torch()
         configs = [triton.Config({"BLOCK": size}) for size in (64, 128)]
         kernel = triton.autotune(configs, ["n"], cache_results=True)(triton.jit(add))

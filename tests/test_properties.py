@@ -18,8 +18,8 @@ from fastlaunch.testing import Buffer
 from fastlaunch.triton_backend import versions
 
 from features import ON_HIP
-from kernels import Ranged, X, made_from
 from oracle import total
+from samples import Ranged, X, made_from
 
 EDGES = [
     base + step for base in (0, 16, 2**30, 2**31, -(2**31), 2**32, 2**63 - 2, 2**63, 2**64 - 2) for step in (-1, 0, 1)

@@ -18,8 +18,8 @@ import fastlaunch
 from fastlaunch.triton_backend import versions
 
 import features
-from kernels import OUT, X, Y, add, anything, descriptor, made_from, tuned
 from oracle import error_of, same_as_triton, total
+from samples import OUT, X, Y, add, anything, descriptor, made_from, tuned
 
 
 def launch(kernel, times=1, **options):

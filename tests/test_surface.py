@@ -13,8 +13,8 @@ from triton.runtime import _allocation
 import fastlaunch
 from fastlaunch.triton_backend import versions
 
-from kernels import OUT, X, Y, add, copy_tile, descriptor, made_from, tuned
 from oracle import same_as_triton, total
+from samples import OUT, X, Y, add, copy_tile, descriptor, made_from, tuned
 
 ARGS = X, Y, OUT, 5
 

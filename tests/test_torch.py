@@ -13,8 +13,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import fastlaunch
 
 from features import POINTER_QUERY
-from kernels import OUT, X, Y, add, anything, made_from, tuned
 from oracle import same_as_triton, same_error, same_launches, total
+from samples import OUT, X, Y, add, anything, made_from, tuned
 
 
 def test_every_dtype_and_alignment(driver, torch):
@@ -100,7 +100,7 @@ def test_the_first_tensor_of_a_process_misses_only_once(python, torch):
         import fastlaunch.testing
         driver = fastlaunch.testing.start()
         import torch
-        from kernels import *
+        from samples import *
         fastlaunch.install()
         kernel = triton.jit(add)
         for x in [torch.empty(8)] * 2 + [torch.empty(8).half()] * 2:
@@ -115,7 +115,7 @@ def test_a_torch_that_cannot_be_read_in_c_works_through_data_ptr(python, torch):
         import fastlaunch.testing
         driver = fastlaunch.testing.start()
         import torch
-        from kernels import *
+        from samples import *
         fastlaunch.torch_private._address = lambda torch, symbol: 0
         fastlaunch.install()
         kernel, x = tuned(), torch.empty(8)
@@ -170,10 +170,10 @@ KERNELS = {
 def test_dynamo_traces_the_same_graph(driver, torch, monkeypatch, kind, saved):
     import torch.utils._triton
 
-    monkeypatch.setattr(torch.utils._triton, "has_triton", lambda: True)
+    monkeypatch.setattr(torch.utils._triton, "has_triton", lambda **_: True)
     for module in [module for name, module in sys.modules.items() if name.startswith("torch._dynamo")]:
         if "has_triton" in vars(module):
-            monkeypatch.setattr(module, "has_triton", lambda: True)
+            monkeypatch.setattr(module, "has_triton", lambda **_: True)
     graphs = []
 
     def backend(graph, example):
@@ -231,7 +231,7 @@ def test_a_torch_whose_fields_are_not_found_is_read_through_its_functions(python
         import fastlaunch.testing
         driver = fastlaunch.testing.start()
         import torch
-        from kernels import *
+        from samples import *
         del torch._C._set_throw_on_mutable_data_ptr
         assert fastlaunch.torch_private.tensor_access()[-1] == []
         fastlaunch.install()

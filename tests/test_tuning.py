@@ -16,8 +16,8 @@ import fastlaunch
 from fastlaunch.testing import Buffer
 
 from features import on_nvidia
-from kernels import OUT, X, Y, add, copy_tile, descriptor, made_from, tuned
 from oracle import error_of, same_as_triton, same_error, same_launches, total
+from samples import OUT, X, Y, add, copy_tile, descriptor, made_from, tuned
 
 HALF = Buffer(tl.float16)
 
@@ -226,7 +226,7 @@ def test_a_wrapper_around_run_still_reaches_the_fast_path(python, when, wraps):
         import fastlaunch.testing
         fastlaunch.testing.start()
         from triton.runtime import Autotuner
-        from kernels import *
+        from samples import *
 
         {"fastlaunch.install()" if when == "after" else ""}
         run, lock, calls = Autotuner.run, threading.RLock(), []

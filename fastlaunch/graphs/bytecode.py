@@ -16,7 +16,7 @@ SPIED_BUILTINS = ("getattr", "hasattr", "setattr", "delattr", "vars", "id", "has
 _REFLECTIVE_METHODS = ("__getattribute__", "__setattr__", "__delattr__")
 _PADDING = ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "NOT_TAKEN")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_SIMPLE_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
+_SIMPLE_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 
 
 class Kind(enum.Enum):

@@ -253,7 +253,7 @@ def _never_changes(value: Any) -> bool:
         return _never_changes((value.start, value.stop, value.step))
     if isinstance(value, type):  # and is not one that the call has made
         return natives.is_native_class(value) or getattr(sys.modules.get(value.__module__), value.__name__, 0) is value
-    is_sentinel = type(value) is object  # a new one is unequal to every other
+    is_sentinel = type(value).__name__ in ("object", "sentinel")  # a new one is unequal to every other
     return (
         type(value) in natives.VALUE_TYPES
         or isinstance(value, (enum.Enum, *kernels.OPAQUE))

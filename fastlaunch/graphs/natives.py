@@ -44,6 +44,8 @@ _CONSTANT_TYPE_NAMES = (
     "_CudaDeviceProperties",
     "itemgetter",
     "_VariableFunctionsClass",
+    "sentinel",
+    "lazy_import",
 )
 
 _FUNCTIONS = {
@@ -56,10 +58,11 @@ _FUNCTIONS = {
     "_functools": "reduce",
     "_struct": "calcsize pack unpack",
     "_typing": "_idfunc",
+    "_warnings": "warn",  # showing one runs other native code, and the filters are guarded
     "posix": "fspath",
     "sys": "intern",
 }
-_MODULES = ("math", "cmath", "_operator", "_bisect", "_heapq")
+_MODULES = ("math", "math.integer", "cmath", "_operator", "_bisect", "_heapq")
 _CLASS_MODULES = ("builtins", "collections", "_collections", "itertools", "types", "typing", "re", "_abc", "weakref")
 _CLASSES = ("partial", "_lru_cache_wrapper", "itemgetter", "ContextVar", "Token")
 # These read attributes that no instruction names.

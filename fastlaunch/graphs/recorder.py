@@ -2,9 +2,11 @@
 
 import abc
 import contextlib
+import functools
 import itertools
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -288,7 +290,8 @@ class Recorder:
         groups |= {"autocast"} if torch_internals.is_any_autocast_enabled() else set()
         registrations = [(abc.get_cache_token, abc.get_cache_token())] * self._watcher.asks_abstract_classes
         flags = [flag for group in sorted(groups) for flag in self._flags[group]]
-        return flags + registrations + autocast.flags_for(self._trace.steps, self._nesting)
+        filters = [(functools.partial(getattr, warnings, "filters"), list(warnings.filters))] * self._watcher.warns
+        return flags + registrations + filters + autocast.flags_for(self._trace.steps, self._nesting)
 
     def _describe_inputs(self, memory: Memory, touched: list[Any], compiler: guards.Compiler) -> list[tuple[Any, ...]]:
         """What `Replay` takes as `inputs`."""

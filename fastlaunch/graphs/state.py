@@ -4,6 +4,7 @@ The walk starts at the function and its arguments. It takes containers whole, an
 instruction is about to use that name, on whatever object. So each thing is seen before the call can change it.
 """
 
+import builtins
 import collections
 import contextvars
 import dataclasses
@@ -62,6 +63,7 @@ _FUNCTION_OFFSETS, _CLASS_OFFSETS = _launch.function_offsets(), _launch.class_of
 _CALLERS = (map, filter, itertools.starmap, functools.partial)  # no event tells what native function they call
 _WITH_ATTRIBUTES_ONLY = (object, types.SimpleNamespace, int, float, str)
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_FROZEN_DICT = vars(builtins).get("frozendict")  # from Python 3.15
 cell_contents = operator.attrgetter("cell_contents")
 LRU_CACHE = type(functools.cache(len))
 
@@ -181,6 +183,8 @@ class State:
         self.read_names |= set() if only_adds else {name}
         self.global_places.setdefault(name, place)
         value = node.entries.get(name, ABSENT)
+        if type(value).__name__ == "lazy_import":
+            raise Refusal(f"it resolves the lazy import of {name}", may_pass=True)
         if type(value) is types.ModuleType:
             self._node(value)
         else:
@@ -415,6 +419,9 @@ class State:
             self._read(node, Op.OP_ITEMS, "", plain.__iter__(value), is_fixed=plain is tuple)  # type: ignore[arg-type]
         elif type(value) in (set, frozenset):
             self._read(node, Op.OP_MEMBERS, "", value, is_fixed=base is frozenset)
+        elif type(value) is _FROZEN_DICT:
+            self._get(node, "", tuple, is_fixed=True)
+            self._get(node, "", gc.get_referents, is_fixed=True)  # which leaves out keys that are all strings
         elif type(value) is collections.deque:
             self._get(node, "", tuple)
             self._get_member(node, base, "maxlen", is_fixed=True)

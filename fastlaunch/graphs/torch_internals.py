@@ -129,6 +129,7 @@ _AUTOCAST = [
 _ATTENTION_SETTERS = {
     "_get_flash_sdp_enabled": "_set_sdp_use_flash",
     "_get_fa3_sdp_enabled": "_set_sdp_use_fa3",
+    "_get_fa4_sdp_enabled": "_set_sdp_use_fa4",
     "_get_mem_efficient_sdp_enabled": "_set_sdp_use_mem_efficient",
     "_get_math_sdp_enabled": "_set_sdp_use_math",
     "_get_cudnn_sdp_enabled": "_set_sdp_use_cudnn",
@@ -144,10 +145,12 @@ _FLAGS: dict[str, Sequence[tuple[str, ...]]] = {
         ("_get_cublas_allow_fp16_accumulation",),
         ("_get_blas_preferred_backend",),
         ("_get_sm_carveout_experimental",),
+        ("_get_cublaslt_prefer_grouped_gemm",),
+        *((f"_cuda_get{library}WorkspaceSize",) for library in ("Cublas", "CublasLt")),
     ],
     "cudnn": [
         *(("_get_fp32_precision_getter", "cuda", what) for what in ("conv", "rnn")),
-        *((f"_get_cudnn_{what}",) for what in ("enabled", "benchmark", "deterministic")),
+        *((f"_get_cudnn_{what}",) for what in ("enabled", "benchmark", "deterministic", "depthwise_kernel")),
     ],
     "attention": [(name,) for name in (*_ATTENTION_SETTERS, "_get_math_sdp_allow_fp16_bf16_reduction")],
     "linalg": [("_get_linalg_preferred_backend",)],
@@ -208,7 +211,10 @@ def _flag_getter(name: str, *args: str) -> Getter:
 
 @functools.cache
 def _flag_getters() -> dict[str, list[Getter]]:
-    return {group: [_flag_getter(*flag) for flag in flags if hasattr(_C, flag[0])] for group, flags in _FLAGS.items()}
+    def can_be_asked(name: str) -> bool:
+        return hasattr(_C, name) and (torch.cuda.is_available() or not name.startswith("_cuda_"))
+
+    return {group: [_flag_getter(*flag) for flag in flags if can_be_asked(flag[0])] for group, flags in _FLAGS.items()}
 
 
 def attention_flags() -> dict[str, Any]:

@@ -78,7 +78,7 @@ class Watcher(EventSource):
         self.refusal: Refusal | None = None
         self.flag_groups: set[str] = set()
         """The groups of torch's flags that the call has read."""
-        self.asks_abstract_classes = False
+        self.asks_abstract_classes = self.warns = False
         self._mode, self._mode_depth = _Mode(self), 0
         self._to_do: dict[tuple[int, int], dict[int, Use]] = {}  # by the ids of the code and its globals
         self._known_code: dict[int, types.CodeType] = {}  # that has run, or is defined by code that has
@@ -107,7 +107,8 @@ class Watcher(EventSource):
 
     def refuse(self, refusal: Refusal) -> None:
         if self.refusal is None:
-            self.refusal = Refusal(refusal.cause, refusal.place or place_of(sys._getframe()), may_pass=refusal.may_pass)
+            may_pass = refusal.may_pass or self.warns  # most warnings are shown only once
+            self.refusal = Refusal(refusal.cause, refusal.place or place_of(sys._getframe()), may_pass=may_pass)
             _launch.observe(None)
             _launch.call_untraced(self._on_refusal)
 
@@ -301,6 +302,7 @@ class Watcher(EventSource):
         if natives.is_harmless_function(function):
             self.flag_groups |= torch_internals.flag_groups(function.__name__)
             self.asks_abstract_classes |= function.__module__ == "_abc"
+            self.warns |= function.__module__ == "_warnings"
             if function.__name__ in ("format", "format_map") and isinstance(function.__self__, str):
                 self.state.use_template(function.__self__)
             return None

@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import fastlaunch
 
 from binaries import PTX, SIGNATURE, saxpy_cubin
-from kernels import add, copy_tile
+from samples import add, copy_tile
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SLOW = 3 * 10**8  # cycles
@@ -37,7 +37,7 @@ def test_example(gpu, python, example):
         pytest.importorskip("transformers")
     without_torch = "import torch" not in (EXAMPLES / f"{example}.py").read_text()
     source = (
-        f"import kernels, runpy; {'kernels.hide_torch(); ' * without_torch}runpy.run_path('{EXAMPLES / example}.py')"
+        f"import samples, runpy; {'samples.hide_torch(); ' * without_torch}runpy.run_path('{EXAMPLES / example}.py')"
     )
     assert python(source, **({"CC": "/bin/false"} if without_torch else {})).stdout
 

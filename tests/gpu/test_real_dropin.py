@@ -10,12 +10,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import fastlaunch
 from fastlaunch import torch_private
 
-from kernels import add, copy_tile
 from oracle import total
+from samples import add, copy_tile
 
 RUN = "-m", "fastlaunch", "run"
 ADD_TWICE = """
-from kernels import *
+from samples import *
 kernel, x, out = triton.jit(add), torch.arange(5.0, device="cuda"), torch.zeros(5, device="cuda")
 for _ in range(2):
     kernel[(1,)](x, x, out, 5)
@@ -72,7 +72,7 @@ assert fastlaunch.stats(kernel).fast == 1
 def test_without_torch_the_first_launch_starts_cuda(gpu, python):
     python("""
         import ctypes, fastlaunch
-        from kernels import *
+        from samples import *
         hide_torch()
         fastlaunch.install()
         kernel = triton.autotune([triton.Config({"N": n}) for n in (1, 2)], [])(made_from("N: tl.constexpr"))

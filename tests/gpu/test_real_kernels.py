@@ -13,8 +13,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import fastlaunch
 
-from kernels import add, copy_with_device_descriptor, made_from
 from oracle import total
+from samples import add, copy_with_device_descriptor, made_from
 
 
 def softmax(x, out, columns, BLOCK: tl.constexpr):
@@ -203,7 +203,7 @@ def test_soak(gpu, long, capsys):
 def test_a_forked_child_gets_torchs_error(gpu, python):
     python("""
         import os, pytest, torch, fastlaunch
-        from kernels import *
+        from samples import *
         fastlaunch.install()
         kernel, x = triton.jit(add), torch.ones(128, device="cuda")
         kernel[(1,)](x, x, x, 128)
@@ -220,7 +220,7 @@ def test_a_forked_child_gets_torchs_error(gpu, python):
 def test_the_drop_in_autotunes_without_torch(gpu, python):
     python("""
         import numpy as np, fastlaunch
-        from kernels import *
+        from samples import *
         hide_torch()
         from fastlaunch.gpu import device, memory
         fastlaunch.install()

@@ -15,7 +15,7 @@ import triton
 
 import fastlaunch
 
-from kernels import add
+from samples import add
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 FLOAT3 = np.dtype([("x", "f4"), ("y", "f4"), ("z", "f4")])
@@ -92,11 +92,11 @@ def theirs(cupy):
 def child(gpu, python):
     """Runs a program that starts with torch, the tests' kernels, and `x`, `y` and `out` on the GPU."""
     start = """
-        import gc, threading, pytest, torch, triton, fastlaunch, binaries, kernels
+        import gc, threading, pytest, torch, triton, fastlaunch, binaries, samples
         from fastlaunch.gpu import memory, release
         x, y, out = (torch.full((1024,), value, device="cuda") for value in (1.0, 2.0, 0.0))
         def prepared():
-            return fastlaunch.prepare(triton.jit(kernels.add), x, y, out, 1024)
+            return fastlaunch.prepare(triton.jit(samples.add), x, y, out, 1024)
         def loaded():
             return fastlaunch.load(binaries.PTX, "saxpy", binaries.SIGNATURE, 256)
     """
@@ -275,7 +275,7 @@ def test_another_librarys_array_is_captured(child, cupy):
     child("""
         import cupy
         ones, sums = cupy.ones(1024, "float32"), cupy.zeros(1024, "float32")
-        kernel, jit, graph = prepared(), triton.jit(kernels.add), torch.cuda.CUDAGraph()
+        kernel, jit, graph = prepared(), triton.jit(samples.add), torch.cuda.CUDAGraph()
         bound = kernel.bind((8,), ones, sums, sums, 1024)
         fastlaunch.install()
         jit[(8,)](fastlaunch.pointer(ones), y, out, 1024)
@@ -325,7 +325,7 @@ def test_a_bound_launch_refuses_a_tensor_that_has_changed(child):
 
 def test_a_triton_binary_refuses_what_it_was_not_specialized_on(child):
     child("""
-        kernel = triton.jit(kernels.add)
+        kernel = triton.jit(samples.add)
         compiled = kernel.warmup(x, y, out, 1024, BLOCK=1024, grid=(1,))
         bare = [fastlaunch.load(compiled.asm[form], "add", ["*fp32"] * 3 + ["i32"]) for form in ("cubin", "ptx")]
         for handle in (fastlaunch.load(compiled), *bare):

@@ -1,8 +1,11 @@
 """Small models, and a way to call them."""
 
+import pytest
 import torch
 
 from graphing import DEVICE, floats
+
+needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 def linear():

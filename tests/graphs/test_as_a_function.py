@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from graphing import floats, same_as_plain
-from nets import Net, calls
+from nets import Net, calls, needs_script
 
 
-@pytest.mark.parametrize("tool", ["export", "fx", "script", "compile", "getfullargspec"])
+@pytest.mark.parametrize(
+    "tool", ["export", "fx", pytest.param("script", marks=needs_script), "compile", "getfullargspec"]
+)
 def test_a_module_with_a_decorated_forward_works_with(tool):
     use = {
         "export": lambda model: calls(torch.export.export(model, (floats(2, 8),)).module()),

@@ -17,7 +17,7 @@ import fastlaunch
 from fastlaunch.gpu import capture, release
 
 from graphing import SIZE, assert_same, check, floats, mix, mixed, new, refused, same_as_plain
-from kernels import copy_tile, copy_with_device_descriptor
+from samples import copy_tile, copy_with_device_descriptor
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

@@ -1,9 +1,12 @@
 """Changes that come after many replays, when the guards look only at a few words of memory."""
 
+import warnings
+
 import pytest
 import torch
 
 from graphing import floats, mixed, new, same_as_plain
+from nets import calls
 
 
 @pytest.mark.parametrize(
@@ -60,3 +63,33 @@ def test_a_flag_that_picks_kernels_has_the_call_recorded_again(getter, setter, v
             setter(before)
 
     same_as_plain(program, replays=7)
+
+
+@pytest.mark.parametrize("action", ["default", "ignore"])
+def test_a_warning_that_is_not_shown_is_replayed_until_the_filters_change(action):
+    def warns(x):
+        warnings.warn("an old spelling", FutureWarning, stacklevel=1)
+        return x + 1
+
+    def program(wrap):
+        step = wrap(warns)
+        with warnings.catch_warnings(record=True) as shown:
+            warnings.simplefilter(action)
+            yield [step(floats()) for _ in range(5)], len(shown)
+            warnings.simplefilter("always")
+            yield [step(floats()) for _ in range(5)], len(shown)
+            warnings.simplefilter("error")
+            with pytest.raises(FutureWarning):
+                step(floats())
+
+    same_as_plain(program, replays=3)
+
+
+def test_a_warning_that_names_the_caller_does_not_end_replays():
+    def warns(x):
+        warnings.warn("an old spelling", FutureWarning, stacklevel=2)
+        return x + 1
+
+    with warnings.catch_warnings(record=True):
+        warnings.simplefilter("default")
+        same_as_plain(lambda wrap: calls(wrap(warns), 6))

@@ -24,7 +24,7 @@ from torch.autograd import forward_ad
 import fastlaunch
 
 from graphing import DEVICE, floats, mix, mixed, new, same_as_plain
-from kernels import tuned
+from samples import tuned
 
 SCALE, COUNT = 1.0, 0
 

@@ -23,7 +23,7 @@ from torch.nn.utils import parametrizations, parametrize
 import fastlaunch
 
 from graphing import DEVICE, floats, same_as_plain
-from nets import Box, Net, calls, linear
+from nets import Box, Net, calls, linear, needs_script
 
 
 def check(program):
@@ -182,10 +182,12 @@ def test_class_fx_pickle():
     check(lambda wrap: calls(pickle.loads(pickle.dumps(wrap(torch.fx.symbolic_trace(Net()))))))
 
 
+@needs_script
 def test_class_script_a_graphed_module():
     check(lambda wrap: calls(torch.jit.script(wrap(Net()))))
 
 
+@needs_script
 def test_class_graph_a_scripted_module():
     check(lambda wrap: calls(wrap(torch.jit.script(Net()))))
 
