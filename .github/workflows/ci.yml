@@ -17,11 +17,12 @@ jobs:
           # The last is the default.
           python-version: |
             3.10
+            3.11
             3.12
             3.13
             3.14t
             3.14
-            3.11
+            3.15
       - name: Make room for two builds of torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: bash .ci/run
