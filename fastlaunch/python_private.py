@@ -40,15 +40,20 @@ def why_unsupported() -> str | None:
 
 @functools.cache
 def _core_reads_objects_rightly() -> bool:
+    from fastlaunch._launch import probe_inline_attributes
     from fastlaunch._launch import probe_private_interfaces as probe
 
     owner: Any = type("Probe", (), {"inherited": 1})()
+    inline = [probe_inline_attributes(owner)]
+    owner.own = 0
+    inline.append(probe_inline_attributes(owner))
     owner.__dict__ = {"own": 1}
     attributes, dict_version, inherited, type_version = probe(owner, "inherited")
     owner.own = type(owner).inherited = 2
     _, new_dict_version, new_inherited, new_type_version = probe(owner, "inherited")
     return (
         attributes is vars(owner)
+        and inline == [False, sys.version_info >= (3, 13)]
         and (inherited, new_inherited) == (1, 2)
         and 0 != type_version != new_type_version
         and (dict_version == 0 or dict_version != new_dict_version)

@@ -38,6 +38,7 @@ GUARDS = {
         "state",
     ),
     "own data_ptr": ("args/tensor.pxi", " and overrides_address(instance_dict(tensor))", " and False", "torch"),
+    "inline attributes": ("args/tensor.pxi", " or has_inline_attributes(tensor)", "", "torch"),
     "guarded storage": ("args/tensor.pxi", " and not storage[torch.fields.is_guarded]", "", "torch"),
     "new descriptor": ("args/descriptor.pxi", " or address % 16 != 0", "", "torch"),
     "replaced dict": ("base/watch.pxi", "getset_of(found)[0] = &watched_dict_access", "pass", "state"),
@@ -127,10 +128,11 @@ GUARDS = {
     "loaded element": ("prepared/params.pxi", " or (<PointerParam>param).element not in (0, element)", "", "arrays"),
     "graph order": ("graphs/schedule.py", "before.update(readers.pop(place, ()))", "pass", "graphs/"),
 }
-# Before Python 3.12 there are no watchers, so no epoch lasts and these have nothing to guard.
-UNUSED = (
-    {"dict watcher", "type watcher", "replaced dict", "device", "set members"} if sys.version_info < (3, 12) else set()
-)
+# These have nothing to guard on some Pythons. Watchers came with 3.12. In 3.14, dicts lost their versions and tensors
+# gained inline attributes.
+UNUSED = {"inline attributes"} if sys.version_info < (3, 14) else {"dict version", "descriptor version"}
+if sys.version_info < (3, 12):
+    UNUSED |= {"dict watcher", "type watcher", "replaced dict", "device", "set members"}
 HELPERS = """
 
 cdef bint restore_key(Frame* frame, bytes key) except -1:

@@ -263,6 +263,21 @@ def test_an_instance_with_its_own_data_ptr_is_asked(driver, torch, kind):
     assert [launch.integer(0) for launch in launches[1::2]] == [x.data_ptr(), 0x1230, 0x1234, x.data_ptr()]
 
 
+def test_an_address_is_taken_from_a_tensors_first_attribute(driver, torch):
+    """From Python 3.14, a tensor holds its first attributes without a dict."""
+    x = torch.empty(8)
+
+    def scenario():
+        kernel, subclass = triton.jit(anything), type("Sub", (torch.Tensor,), {})
+        for address in (None, None, 0x1230, 0x1240):
+            tensor = x.as_subclass(subclass)
+            if address:
+                tensor.data_ptr = lambda address=address: address
+            kernel[(1,)](tensor)
+
+    assert [launch.integer(0) for launch in same_as_triton(driver, scenario)[1][2:]] == [0x1230, 0x1240]
+
+
 def test_subclasses_that_change_nothing_are_read_without_the_driver(fast, torch):
     x = torch.empty(8)
     subclass, weight = type("Sub", (torch.Tensor,), {}), type("Weight", (torch.nn.Parameter,), {})

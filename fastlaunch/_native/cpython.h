@@ -39,8 +39,16 @@ typedef int PyDict_WatchEvent;
 /* The C functions behind a getset descriptor, such as the `__dict__` of a Python class. Assignable. */
 #define getset_of(descriptor) (&((PyGetSetDescrObject*)(descriptor))->d_getset)
 
-/* Where an object keeps its instance dict. The word is 0 while the object has no attributes of its own. */
+/* Where an object keeps its instance dict. The word is 0 while the object has no attributes but inline ones. */
 #define instance_dict_place(owner) _PyObject_GetDictPtr(owner)
+
+/* From 3.13, an object can hold attributes after its fields, until its dict is asked for. The second byte counts them. */
+#if PY_VERSION_HEX >= 0x030D0000
+#define has_inline_attributes(owner) \
+    (Py_TYPE(owner)->tp_flags & Py_TPFLAGS_INLINE_VALUES && ((char*)(owner))[Py_TYPE(owner)->tp_basicsize + 1])
+#else
+#define has_inline_attributes(owner) 0
+#endif
 
 /* Borrowed, or NULL. The public getter would create a dict for an object that has none. */
 static inline PyObject* instance_dict(PyObject* owner) {

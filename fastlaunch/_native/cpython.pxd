@@ -46,6 +46,7 @@ cdef extern from "cpython.h":
     void decref "Py_DECREF"(PyObject* value)
     PyObject* instance_dict(PyObject* owner)
     PyObject** instance_dict_place(PyObject* owner)
+    bint has_inline_attributes(PyObject* owner)
     PyGetSetDef** getset_of(PyObject* descriptor)
     PyObject* type_lookup(Type* cls, object name)
     unsigned int type_version(Type* cls)

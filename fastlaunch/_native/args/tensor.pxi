@@ -90,9 +90,14 @@ cdef inline int32_t dense_dtype(char* fields) noexcept:
     return (<uint16_t*>(fields + torch.fields.dtype))[0] % TORCH_DTYPES
 
 
+cdef inline bint may_have_attributes(PyObject* tensor) noexcept:
+    """Asking for its instance dict would take longer, and may make one."""
+    return word_at(<char*>tensor, torch.dict_offset) != 0 or has_inline_attributes(tensor)
+
+
 cdef inline bint has_own_address(PyObject* tensor) noexcept:
     """Whether an attribute of the instance takes `data_ptr()` away from torch's C code."""
-    return unlikely(word_at(<char*>tensor, torch.dict_offset) != 0) and overrides_address(instance_dict(tensor))
+    return unlikely(may_have_attributes(tensor)) and overrides_address(instance_dict(tensor))
 
 
 cdef bint overrides_address(PyObject* attributes) noexcept:
@@ -193,7 +198,7 @@ cdef bint try_storage_size(PyObject* tensor, int64_t* size) noexcept:
             or type_lookup(cls, "untyped_storage") != <PyObject*>plain_storage_method
             or type_lookup(cls, "ptr_range") != NULL or type_lookup(cls, "__getattr__") != NULL):
         return False
-    cdef PyObject* attributes = instance_dict(tensor) if word_at(<char*>tensor, torch.dict_offset) != 0 else NULL
+    cdef PyObject* attributes = instance_dict(tensor) if may_have_attributes(tensor) else NULL
     if attributes != NULL and (PyDict_GetItem(attributes, "ptr_range") != NULL or overrides_address(attributes)
                                or PyDict_GetItem(attributes, "untyped_storage") != NULL):
         return False

@@ -160,3 +160,7 @@ def probe_private_interfaces(owner, name):
     cdef PyObject* attributes = instance_dict(<PyObject*>owner)
     inherited = or_none(type_lookup(cls, name))
     return or_none(attributes), reliable_version(attributes) if attributes != NULL else 0, inherited, type_version(cls)
+
+
+def probe_inline_attributes(owner):
+    return has_inline_attributes(<PyObject*>owner)
