@@ -130,7 +130,7 @@ GUARDS = {
 }
 # These have nothing to guard on some Pythons. Watchers came with 3.12. In 3.14, dicts lost their versions and tensors
 # gained inline attributes.
-UNUSED = {"inline attributes"} if sys.version_info < (3, 14) else {"dict version", "descriptor version"}
+UNUSED = {"inline attributes"} if sys.version_info < (3, 14) else {"dict version", "descriptor version", "config edits"}
 if sys.version_info < (3, 12):
     UNUSED |= {"dict watcher", "type watcher", "replaced dict", "device", "set members"}
 HELPERS = """
