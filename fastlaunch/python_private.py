@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 import types
+import warnings
 from typing import Any
 
 NEWEST_TESTED = (3, 15)
@@ -64,6 +65,11 @@ def environment_dict() -> dict[Any, Any] | None:
     """The dict behind `os.environ`, which can be watched; None if there is none."""
     data = getattr(os.environ, "_data", None)
     return data if type(data) is dict else None
+
+
+def warning_filters() -> Any:
+    """Those in force. From Python 3.14 they can be the context's."""
+    return warnings._get_filters() if sys.version_info >= (3, 14) else warnings.filters  # type: ignore[attr-defined]
 
 
 def is_being_imported(module: Any) -> bool:

@@ -299,3 +299,18 @@ def test_wrappers_in_a_cycle_raise(fast):
     with pytest.raises(RecursionError):
         kernel[(1,)]()
     assert fastlaunch.stats() == {}
+
+
+def test_a_config_that_is_given_another_class_is_followed(driver):
+    class Small(triton.Config):
+        def all_kwargs(self):
+            return {"BLOCK": 16}
+
+    def scenario():
+        kernel = tuned()
+        for call in range(8):
+            if call == 5:
+                kernel.configs[0].__class__ = Small
+            kernel[lambda meta: (meta["BLOCK"],)](X, Y, OUT, 64)
+
+    same_as_triton(driver, scenario)

@@ -2,18 +2,16 @@
 
 import abc
 import contextlib
-import functools
 import itertools
 import threading
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fastlaunch import _launch, torch_private
+from fastlaunch import _launch, python_private, torch_private
 from fastlaunch.graphs import autocast, changes, guards, kernels, lifetimes, natives, operators, torch_internals
 from fastlaunch.graphs.finish import Finisher
 from fastlaunch.graphs.memory import Memory, Region
@@ -290,7 +288,7 @@ class Recorder:
         groups |= {"autocast"} if torch_internals.is_any_autocast_enabled() else set()
         registrations = [(abc.get_cache_token, abc.get_cache_token())] * self._watcher.asks_abstract_classes
         flags = [flag for group in sorted(groups) for flag in self._flags[group]]
-        filters = [(functools.partial(getattr, warnings, "filters"), list(warnings.filters))] * self._watcher.warns
+        filters = [(python_private.warning_filters, list(python_private.warning_filters()))] * self._watcher.warns
         return flags + registrations + filters + autocast.flags_for(self._trace.steps, self._nesting)
 
     def _describe_inputs(self, memory: Memory, touched: list[Any], compiler: guards.Compiler) -> list[tuple[Any, ...]]:

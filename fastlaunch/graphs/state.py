@@ -300,7 +300,7 @@ class State:
                 if name in self.names:
                     self._queue.append(value)
                 else:
-                    self._waiting[name].append(functools.partial(self._queue.append, value))
+                    self._waiting[name].append(functools.partial(self._queue.extend, [value]))
 
     def _read(self, node: Node, op: Op, label: str, values: Iterable[Any], **details: Any) -> None:
         node.reads.append(Read(op, label, tuple(values), **details))
@@ -319,6 +319,8 @@ class State:
         if natives.is_constant(value) or isinstance(value, types.ModuleType):
             node.is_constant = True
             self._queue += [cls] * (isinstance(value, types.ModuleType) and cls is not types.ModuleType)
+            if cls.__name__ == "sentinel":
+                self._when_used("__module__", functools.partial(self._get_member, node, cls, "__module__"))
             return
         if isinstance(value, type):
             return self._describe_class(node, value)
@@ -431,6 +433,8 @@ class State:
         elif base in _MEMBERS:
             for name in _MEMBERS[base]:
                 self._get_member(node, base, name, is_fixed=name != "__name__")
+            if base is types.MethodWrapperType and type(value.__self__) is types.GetSetDescriptorType:
+                self.use_attribute(value.__self__.__name__, None)  # a descriptor's `__get__` reads it unseen
         elif base in _VIEWS:
             self._get(node, "", gc.get_referents)
         elif base is weakref.ReferenceType:

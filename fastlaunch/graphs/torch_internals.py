@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -138,7 +139,7 @@ _ATTENTION_SETTERS = {
 }
 _FLAGS: dict[str, Sequence[tuple[str, ...]]] = {
     "autocast": _AUTOCAST,
-    "any": [("_get_deterministic_algorithms",)],
+    "any": [("_get_deterministic_algorithms",), ("_get_native_aot_enabled",)],
     "blas": [
         ("_get_fp32_precision_getter", "cuda", "matmul"),
         *((f"_get_cublas_allow_{what}_reduced_precision_reduction",) for what in ("fp16", "bf16")),
@@ -214,7 +215,12 @@ def _flag_getters() -> dict[str, list[Getter]]:
     def can_be_asked(name: str) -> bool:
         return hasattr(_C, name) and (torch.cuda.is_available() or not name.startswith("_cuda_"))
 
-    return {group: [_flag_getter(*flag) for flag in flags if can_be_asked(flag[0])] for group, flags in _FLAGS.items()}
+    getters = {
+        group: [_flag_getter(*flag) for flag in flags if can_be_asked(flag[0])] for group, flags in _FLAGS.items()
+    }
+    in_python = getattr(sys.modules.get("torch._native.registry"), "_override_libs", None)  # by operator
+    getters["any"] += [in_python.copy] if in_python is not None else []
+    return getters
 
 
 def attention_flags() -> dict[str, Any]:
@@ -310,6 +316,11 @@ def trusted_code() -> set[Any]:
         torch.cuda.is_bf16_supported,
     )
     return {getattr(function, "__wrapped__", function).__code__ for function in functions}
+
+
+def implements_operator(code: Any) -> bool:
+    """Newer versions of torch run some built-in operators through Python, with Triton's kernels among others."""
+    return "/torch/_native/" in code.co_filename
 
 
 def tags_new_module(code: Any) -> bool:

@@ -148,6 +148,8 @@ class Watcher(EventSource):
         if code is _Mode.__torch_function__.__code__:
             self._contexts.append("operator")
             return None, self._contexts.pop
+        if self._contexts[-1] == "operator" and torch_internals.implements_operator(code):
+            return False
         if self._contexts[-1] != "call" and package_of(code.co_filename) is not None:
             return None
         state = self.guarded(self._enter, frame)
@@ -337,7 +339,8 @@ class Watcher(EventSource):
         return None
 
     def _observe(self, packed: Packed) -> None:
-        _launch.call_untraced(self.guarded, self.trace.add_launch, packed)
+        if self._contexts[-1] != "operator":  # which makes its launches again when it is captured
+            _launch.call_untraced(self.guarded, self.trace.add_launch, packed)
 
 
 def _is_looked_at_each_time(access: Access) -> bool:

@@ -5,6 +5,8 @@ import warnings
 import pytest
 import torch
 
+import fastlaunch
+
 from graphing import floats, mixed, new, same_as_plain
 from nets import calls
 
@@ -93,3 +95,22 @@ def test_a_warning_that_names_the_caller_does_not_end_replays():
     with warnings.catch_warnings(record=True):
         warnings.simplefilter("default")
         same_as_plain(lambda wrap: calls(wrap(warns), 6))
+
+
+def test_an_operator_that_torch_runs_with_a_triton_kernel_is_one_step(driver):
+    """torch does this on CUDA for some operators. Here the CPU's `bmm` gets such a kernel."""
+    registry = pytest.importorskip("torch._native.registry")
+    from torch._native.ops.bmm_outer_product import triton_impl, triton_kernels
+
+    key, step = ("aten", "bmm", "CPU"), fastlaunch.graph(lambda a, b: a @ b)
+    registry.register_op_override("triton", *key, triton_impl._is_outer_product, triton_kernels.bmm_outer_product)
+    registry._register_overrides_from_graph(*key, registry._graphs[key])
+    try:
+        for _ in range(6):
+            step(floats(2, 8, 1), floats(2, 1, 4))
+    finally:
+        registry._register_overrides_from_graph(*key, [])
+    counts = fastlaunch.stats(step)
+    assert counts.fast == counts.kernels > 0 and any("bmm" in launch.name for launch in driver.take()), counts
+    a, b = floats(2, 8, 1), floats(2, 1, 4)
+    assert torch.equal(step(a, b), a @ b) and fastlaunch.stats(step).misses == counts.misses + 1

@@ -1,4 +1,4 @@
-"""What came with Python 3.15."""
+"""What came with Python 3.14 and 3.15."""
 
 import builtins
 import math
@@ -10,6 +10,7 @@ import pytest
 from graphing import floats, same_as_plain
 from nets import calls
 
+needs_3_14 = pytest.mark.skipif(sys.version_info < (3, 14), reason="needs Python 3.14")
 needs_3_15 = pytest.mark.skipif(sys.version_info < (3, 15), reason="needs Python 3.15")
 
 
@@ -58,3 +59,63 @@ def test_what_is_imported_lazily_is_followed(use, monkeypatch):
             yield step(floats(), holder, 1)
 
     same_as_plain(program)
+
+
+def test_a_call_that_imports_functools_is_replayed():
+    def step(x):
+        import functools
+
+        return functools.reduce(lambda a, b: a + b, [x, x])
+
+    same_as_plain(lambda wrap: calls(wrap(step)))
+
+
+@needs_3_14
+def test_a_context_aware_warning_filter_is_followed(python):
+    source = """
+        import warnings, pytest, torch, emulation, fastlaunch
+        from fastlaunch import testing
+
+        @fastlaunch.graph
+        def step(x):
+            warnings.warn("old", DeprecationWarning)
+            return x + 1
+
+        with emulation.computing(testing.start()):
+            with warnings.catch_warnings(action="ignore"):
+                for _ in range(5):
+                    step(torch.ones(8))
+            assert fastlaunch.stats(step).fast == 3
+            with warnings.catch_warnings(action="error"), pytest.raises(DeprecationWarning):
+                step(torch.ones(8))
+    """
+    python(source, before=("-X", "context_aware_warnings=1"))
+
+
+@needs_3_14
+def test_annotations_that_annotationlib_reads_are_followed():
+    import annotationlib
+
+    def program(wrap):
+        class Fields:
+            a: int
+
+        step = wrap(lambda x: x * len(annotationlib.get_annotations(Fields)))
+        assert Fields.__annotations__
+        yield calls(step)
+        Fields.__annotations__["b"] = int
+        yield calls(step)
+
+    same_as_plain(program, replays="__annotations__")
+
+
+@needs_3_15
+def test_the_module_of_a_sentinel_is_followed():
+    def program(wrap):
+        missing = builtins.sentinel("MISSING")
+        step = wrap(lambda x: x * len(missing.__module__))
+        yield calls(step)
+        missing.__module__ = "other"
+        yield calls(step)
+
+    same_as_plain(program, replays=5)

@@ -20,7 +20,8 @@ cdef class ConfigKeywords:
 
 
 cdef inline int refresh_choice(ConfigKeywords choice) except -1:
-    return revalidate_choice(choice) if unlikely(not is_current(choice.epoch)) else 0
+    cdef bint is_stale = not is_current(choice.epoch) or type(choice.config) is not config_type
+    return revalidate_choice(choice) if unlikely(is_stale) else 0
 
 
 cdef int revalidate_choice(ConfigKeywords choice) except -1:
