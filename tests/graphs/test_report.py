@@ -45,7 +45,7 @@ def test_the_reason_names_the_library_function_that_reaches_native_code():
 
 
 def report(python, main):
-    start = "import os, tempfile, torch, triton, fastlaunch.testing\nfastlaunch.testing.start()\n"
+    start = "import fastlaunch.testing\nfastlaunch.testing.start()\nimport os, tempfile, torch, triton\n"
     return python(start + main, before=["-m", "fastlaunch", "run", "--report"]).stderr
 
 
