@@ -32,10 +32,11 @@ def same_launches(driver, make_kernel, *calls, grid=(1,)):
     """Make the calls in order, twice over. A call is a tuple of arguments, which may end with a dict of keywords."""
 
     def scenario():
-        kernel = make_kernel()
+        kernel, specializations = make_kernel(), []
         for call in calls * 2:
             args, kwargs = (call[:-1], call[-1]) if call and type(call[-1]) is dict else (call, {})
-            kernel[grid](*args, **kwargs)
+            specializations.append(kernel[grid](*args, **kwargs).src.attrs)
+        return specializations  # the binaries do not differ for an argument that the kernel ignores
 
     launches = same_as_triton(driver, scenario)[1]
     assert total("fast") >= len(calls)

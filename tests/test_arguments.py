@@ -16,7 +16,7 @@ import fastlaunch
 from fastlaunch.testing import Buffer
 from fastlaunch.triton_backend import versions
 
-from oracle import error_of, same_as_triton, same_error, same_launches, total
+from oracle import error_of, same_error, same_launches, total
 from samples import OUT, X, add, anything, descriptor, made_from, store_constant
 
 Pair = collections.namedtuple("Pair", "a b")
@@ -57,16 +57,6 @@ def test_one_position_takes_every_kind_in_turn(driver, options):
     others = [None, True, False, 0.5, np.float64(2), Mode.ONE, Mode.SIXTEEN, tl.constexpr(3), double, square]
     others += [SimpleNamespace(data_ptr=lambda: 0x2000, dtype=tl.int64), descriptor()]
     same_launches(driver, lambda: triton.jit(anything, **options), *each(INTS + arrays + others))
-
-
-def test_each_int_gets_tritons_specialization(driver):
-    """The kernel ignores its argument, so its binaries alone would not tell."""
-
-    def scenario():
-        kernel = triton.jit(anything)
-        return [kernel[(1,)](value).src.attrs for value in INTS * 2]
-
-    same_as_triton(driver, scenario)
 
 
 def test_values_that_triton_does_not_tell_apart_miss_only_once(fast):
