@@ -39,7 +39,9 @@ def test_cupy_arguments(case, gpu, run_comparison):
     out = fastlaunch.pointer(scope["out"])
     effects = [gpu.effect(lambda burst=contender.burst: burst(1), out) for contender in contenders.values()]
     assert effects[0][0] > 0 and effects[0] == effects[1] == effects[2]
+    fastlaunch.reset_stats()
     run_comparison(Comparison(gpu, contenders), case.title)
+    assert fastlaunch.stats(scope["handle"]).fast == fastlaunch.stats(scope["handle"]).launches > 0
 
 
 MODULE = """
