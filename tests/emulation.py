@@ -19,8 +19,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastlaunch.graphs import torch_internals, workspace
+from fastlaunch.graphs import workspace
 from fastlaunch.testing.fake_cuda_api import FakeCudaApi
+from fastlaunch.torch_private import flags as torch_flags
 
 
 def emulate(launch):
@@ -127,12 +128,12 @@ class EmulatedWorkspace(workspace.Workspace):
         args, kwargs, outputs = with_storages((args, kwargs, result), lambda s: storage_at(s.data_ptr(), s.nbytes()))
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
-        flags = torch_internals.attention_flags()
+        flags = torch_flags.attention_flags()
 
         def work():
             with (
                 torch.no_grad(),
-                torch_internals.attention_flags_as(flags),
+                torch_flags.attention_flags_as(flags),
                 torch.autocast("cpu", autocast or None, bool(autocast), False),
             ):
                 for out, found in zip(tree_leaves(outputs), tree_leaves(function(*args, **kwargs)), strict=True):

@@ -116,7 +116,7 @@ def test_a_torch_that_cannot_be_read_in_c_works_through_data_ptr(python, torch):
         driver = fastlaunch.testing.start()
         import torch
         from samples import *
-        fastlaunch.torch_private._address = lambda torch, symbol: 0
+        fastlaunch.torch_private.address_of = lambda torch, symbol: 0
         fastlaunch.install()
         kernel, x = tuned(), torch.empty(8)
         for _ in range(3):

@@ -21,14 +21,14 @@ def why_plain() -> str | None:
         return reason
     if presence.is_amd():
         return "replays need an NVIDIA GPU"
-    from fastlaunch.graphs import torch_internals
+    from fastlaunch.torch_private import internals
     from fastlaunch.triton_backend import versions
     from fastlaunch.triton_backend.configure import configure_core
 
     if reason := versions.why_unsupported():
         return reason
     configure_core()
-    return torch_internals.why_unsupported()
+    return internals.why_unsupported()
 
 
 @overload

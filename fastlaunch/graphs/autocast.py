@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from fastlaunch.graphs import operators, torch_internals
+from fastlaunch.graphs import operators
 from fastlaunch.graphs.reasons import Refusal
 from fastlaunch.graphs.trace import Operator, Step, View
+from fastlaunch.torch_private import internals
 
 _ADVICE = "pass cache_enabled=False to torch.autocast"
 
@@ -25,7 +26,7 @@ def flags_for(steps: Sequence[Step], nesting: int) -> list[tuple[Any, Any]]:
             which = "that the call writes" if view.storage in written else "from before the call"
             advice = _ADVICE if _caches_in_inference_mode() else f"{_ADVICE}, or use torch.inference_mode()"
             raise Refusal(f"{step.name} may use autocast's cached cast of a weight {which}; {advice}", step.place)
-    return [(torch_internals.autocast_nesting, 0)] * bool(uses)
+    return [(internals.autocast_nesting, 0)] * bool(uses)
 
 
 def _cached_weights(step: Operator) -> Iterator[View]:

@@ -11,7 +11,7 @@ import torch
 from fastlaunch import _launch
 from fastlaunch._launch import Executable, Packed
 from fastlaunch.gpu import capture
-from fastlaunch.graphs import copies, gate, operators, overlap, schedule, torch_internals
+from fastlaunch.graphs import copies, gate, operators, overlap, schedule
 from fastlaunch.graphs.lifetimes import collector_paused
 from fastlaunch.graphs.memory import Region
 from fastlaunch.graphs.placement import Placement
@@ -19,6 +19,8 @@ from fastlaunch.graphs.reasons import Refusal, describe_error
 from fastlaunch.graphs.recorder import Recording
 from fastlaunch.graphs.trace import Launch, Modes, Operator, Step, View, map_leaves, tensors_in
 from fastlaunch.graphs.workspace import Workspace
+from fastlaunch.torch_private import flags as torch_flags
+from fastlaunch.torch_private import internals
 
 _MOST_BYTES_FOR_LANES = 1 << 19  # of the average step's results. Larger kernels gain too little for a lane's memory.
 
@@ -209,7 +211,7 @@ class Builder:
     def _capture_operator(self, step: Operator, workspace: Workspace, lane: int) -> None:
         args, kwargs = map_leaves(step.arguments, lambda leaf: self._tensor(leaf) if type(leaf) is View else leaf)
         try:
-            with _under(step.modes, self._recording.device), torch_internals.with_torch_function():
+            with _under(step.modes, self._recording.device), internals.with_torch_function():
                 outputs = tensors_in(workspace.capture_operator(step.function, args, kwargs))
         except (Refusal, torch.OutOfMemoryError):
             raise
@@ -239,9 +241,7 @@ class Builder:
             region, offset = self._memory.locate(view)
             buffer = self._buffers[region]
             tensor.set_(buffer.storage, (buffer.start + offset) // view.dtype.itemsize, view.shape, view.strides)
-        return torch_internals.set_lazy_bits(tensor, view.is_conjugate, view.is_negative).requires_grad_(
-            view.requires_grad
-        )
+        return internals.set_lazy_bits(tensor, view.is_conjugate, view.is_negative).requires_grad_(view.requires_grad)
 
 
 def _padding(region: Region) -> int:
@@ -262,5 +262,5 @@ def _under(modes: Modes | None, device: Any) -> Iterator[None]:
         if modes.autocast is not None:  # its cache would keep the workspace's memory
             stack.enter_context(torch.autocast(device.type, modes.autocast, cache_enabled=False))
         if modes.attention is not None:
-            stack.enter_context(torch_internals.attention_flags_as(modes.attention))
+            stack.enter_context(torch_flags.attention_flags_as(modes.attention))
         yield

@@ -11,11 +11,12 @@ import torch
 
 from fastlaunch import _launch
 from fastlaunch._launch import ABSENT
-from fastlaunch.graphs import changes, kernels, natives, torch_internals
+from fastlaunch.graphs import changes, kernels, natives
 from fastlaunch.graphs.guards import Register
 from fastlaunch.graphs.memory import Memory, Region
 from fastlaunch.graphs.reasons import Refusal
 from fastlaunch.graphs.state import State, get_or_absent
+from fastlaunch.torch_private import internals
 
 _CONTAINERS = (list, dict, collections.OrderedDict, collections.defaultdict, set)
 
@@ -43,7 +44,7 @@ class Finisher:
 
     def bump_versions(self, tensors: list[Any]) -> None:
         if tensors:
-            self._lines.append(f"{self._constant(torch_internals.version_bumper())}([{self._list(tensors)}])")
+            self._lines.append(f"{self._constant(internals.version_bumper())}([{self._list(tensors)}])")
 
     def set_best_config(self, tuner: Any) -> None:
         """Storing the same value again would count as a change of a watched dict."""
@@ -192,7 +193,7 @@ class Finisher:
             if region not in self._allocated:
                 self._allocate(tensor, ((-(-region.size // tensor.itemsize),), (1,), tensor.dtype), region)
             made = self._view(tensor, *self._allocated[region], str(offset // tensor.itemsize))
-        if tensor.requires_grad and not (region is not None and region.inputs and torch_internals.is_view(tensor)):
+        if tensor.requires_grad and not (region is not None and region.inputs and internals.is_view(tensor)):
             raise Refusal("it returns or stores a new tensor that requires gradients")
         if tensor.is_conj() or tensor.is_neg():
             raise Refusal("it returns or stores a conjugate or negative view")
@@ -201,7 +202,7 @@ class Finisher:
         return variable
 
     def _allocate(self, tensor: Any, layout: tuple[Any, ...], region: Region | None = None) -> str:
-        allocate = torch_internals.allocator(tensor.device)
+        allocate = internals.allocator(tensor.device)
         if tensor.is_inference() == torch.is_inference_mode_enabled():
             self.allocations.append((allocate, layout))
         else:
@@ -217,13 +218,13 @@ class Finisher:
             raise Refusal("it returns or stores what may be a tensor's .data")
         base = region.inputs[0]
         for found in region.inputs:  # best, the one that autograd knows as its base
-            if found.tensor is torch_internals.base_of(tensor):
+            if found.tensor is internals.base_of(tensor):
                 base = found
         if (
             base.tensor.is_conj()
             or base.tensor.is_neg()
             or (
-                torch_internals.is_view(tensor)
+                internals.is_view(tensor)
                 and (
                     tensor.requires_grad != base.tensor.requires_grad
                     or (tensor.requires_grad and torch.is_grad_enabled())
@@ -235,14 +236,14 @@ class Finisher:
             )
         source = self.expression(base.tensor)
         start = f"({source}.storage_offset() * {base.tensor.itemsize} + {offset - base.offset}) // {tensor.itemsize}"
-        if not torch_internals.is_view(tensor):
+        if not internals.is_view(tensor):
             source += ".detach()"
         return self._view(tensor, source, base.tensor.dtype, start)
 
     def _view(self, tensor: Any, base: str, dtype: Any, start: str) -> str:
         if dtype != tensor.dtype:
             base = f"{self._constant(_reinterpreted)}({base}, {self._constant(tensor.dtype)})"
-        detach = ".detach()" * (not torch_internals.is_view(tensor) and not tensor.is_inference())
+        detach = ".detach()" * (not internals.is_view(tensor) and not tensor.is_inference())
         return f"{base}.as_strided({tuple(tensor.shape)}, {tensor.stride()}, {start}){detach}"
 
 

@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 from fastlaunch import _launch, counting, dropin, torch_private
 from fastlaunch._launch import Executable, Replayer, Site
 from fastlaunch.gpu import api, device
-from fastlaunch.graphs import lifetimes, plain, torch_internals, watcher
+from fastlaunch.graphs import lifetimes, plain, watcher
 from fastlaunch.graphs.executables import Executables
 from fastlaunch.graphs.reasons import Refusal, at_caller, name_of_argument
 from fastlaunch.graphs.recorder import Recorder, Recording
+from fastlaunch.torch_private import internals
 
 COST = 32
 """Of a recording, or of a second CUDA graph of one, in credit. A replay earns one, and a plain call far less."""
@@ -61,7 +62,7 @@ class FunctionGraph(Replayer, plain.LikeItsFunction):
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, each instance gets a graph of its own, which does not keep it alive."""
-        if torch_internals.is_under_dynamo() and self._binds(instance):
+        if internals.is_under_dynamo() and self._binds(instance):
             return functools.partial(self.__wrapped__, instance)
         key, graphs = id(instance), self._of_instances
         if key not in graphs and not self._binds(instance):
@@ -96,9 +97,9 @@ class FunctionGraph(Replayer, plain.LikeItsFunction):
         return at_caller("the shapes or values of its arguments keep changing" + f": {names}" * bool(names))
 
     def _suspend_modes(self) -> tuple[int, Callable[[], None]]:
-        default = torch_internals.default_device_of(torch_internals.function_modes())
+        default = internals.default_device_of(internals.function_modes())
         suspension = contextlib.ExitStack()
-        suspension.enter_context(torch_internals.without_torch_function())
+        suspension.enter_context(internals.without_torch_function())
         return 1 + abs(hash(str(default))) // 2, suspension.close
 
     def _spend(self) -> bool:
@@ -183,7 +184,7 @@ class FunctionGraph(Replayer, plain.LikeItsFunction):
 
 def why_not_now() -> str | None:
     """Whether anything rules a recording out, whatever the call."""
-    if reason := torch_internals.why_not_now() or watcher.why_unsupported():
+    if reason := internals.why_not_now() or watcher.why_unsupported():
         return reason
     torch = torch_private.imported()
     if torch.version.hip is not None:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fastlaunch.graphs import torch_internals
+from fastlaunch.torch_private import internals
 
 
 class _Gate:
@@ -43,7 +43,7 @@ def _between_captures(wait: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def put_up() -> None:
     """Well before the first capture: a wait that has already begun is not counted."""
-    torch_internals.wrap_device_waits(_between_captures)
+    internals.wrap_device_waits(_between_captures)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from fastlaunch.graphs import torch_internals
+from fastlaunch.torch_private import flags as torch_flags
+from fastlaunch.torch_private import internals
 
 # Guarded by value.
 VALUE_TYPES = frozenset([int, float, complex, str, bytes, range, slice, torch.device, torch.finfo, torch.iinfo])
@@ -106,7 +107,7 @@ def is_torchs(value: Any) -> bool:
 
 def is_constant(value: object) -> bool:
     cls = type(value)
-    if cls in (object, dataclasses.Field) or torch_internals.is_registered_operator(value):
+    if cls in (object, dataclasses.Field) or internals.is_registered_operator(value):
         return True
     base = native_base(cls)
     is_numpy_scalar = issubclass(base, getattr(sys.modules.get("numpy"), "number", ()))
@@ -129,7 +130,7 @@ def is_value(value: object) -> bool:
 def is_harmless_class(cls: type) -> bool:
     """Whether code may have a native class. Calling it gives an object whose methods are judged as they are called."""
     if is_torchs(cls):
-        return torch_internals.is_harmless_class(cls)
+        return internals.is_harmless_class(cls)
     numpy = sys.modules.get("numpy")
     is_numpys = numpy is not None and issubclass(cls, numpy.ndarray | numpy.generic | numpy.dtype)
     return cls.__module__ in _CLASS_MODULES or cls.__name__ in _CLASSES or is_numpys
@@ -145,14 +146,14 @@ def owner_of(function: Any) -> type | None:
 
 def belongs_to_torch(function: Any) -> bool:
     is_static_method = function.__qualname__.startswith(f"{torch.Tensor.__base__.__name__}.")
-    return is_static_method or is_torchs(owner_of(function) or function) or torch_internals.is_operator(function)
+    return is_static_method or is_torchs(owner_of(function) or function) or internals.is_operator(function)
 
 
 def is_harmless_function(function: Any) -> bool:
     """For a built-in function or method."""
     name, owner = function.__name__, owner_of(function)
     if belongs_to_torch(function):
-        return name in torch_internals.HARMLESS_FUNCTIONS or owner in (torch.Size, torch.dtype)
+        return name in torch_flags.HARMLESS_FUNCTIONS or owner in (torch.Size, torch.dtype)
     if owner in LOCKS:  # only `with`, which is sure to leave the lock as it was
         return name in ("__enter__", "__exit__")
     if owner is None:

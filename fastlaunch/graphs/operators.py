@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Any
 
-from fastlaunch.graphs import torch_internals
+from fastlaunch.torch_private import internals
 
 # Their answers follow from what a recording guards of each tensor.
 _QUERIES = frozenset(
@@ -70,14 +70,14 @@ def needs_no_step(name: str, tensors: int, allocates: bool) -> bool:
 
 def written_by(namespace: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that may be written. Nothing holds a custom operator to its schema."""
-    if namespace != "aten" or torch_internals.writes_later_arguments(name):
+    if namespace != "aten" or internals.writes_later_arguments(name):
         return [args, kwargs]
     if _KEEP_STATISTICS.search(name):
         return [value for value in (*args, *kwargs.values()) if getattr(value, "ndim", 0) == 1]
     in_place = _IN_PLACE_OPERATORS.fullmatch(name) or (name.endswith("_") and not name.endswith("__"))
     first = [args[0] if args else kwargs] if in_place else []
     return first + [
-        value for key, value in kwargs.items() if key in torch_internals.output_keywords(name) and value is not None
+        value for key, value in kwargs.items() if key in internals.output_keywords(name) and value is not None
     ]
 
 

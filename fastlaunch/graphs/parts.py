@@ -12,10 +12,11 @@ import torch
 
 from fastlaunch import _launch
 from fastlaunch._launch import Site
-from fastlaunch.graphs import torch_internals, watcher
+from fastlaunch.graphs import watcher
 from fastlaunch.graphs.executables import Executables
 from fastlaunch.graphs.functions import COST, FunctionGraph
 from fastlaunch.graphs.reasons import package_of
+from fastlaunch.torch_private import internals
 
 _STRANGERS = 3  # calls in a row with new shapes, after which they count as changing
 _TIMED_CALLS = 3  # plain ones, and replays, before the two are compared
@@ -24,10 +25,10 @@ _FIRST_RETRY = 256  # calls after which the search starts again, if it found not
 
 
 def _call_submodule(reference: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
-    return torch_internals.call_without_compilation(reference())(*args, **kwargs)
+    return internals.call_without_compilation(reference())(*args, **kwargs)
 
 
-watcher.FOLLOWED |= {_call_submodule.__code__, torch_internals.call_without_compilation.__code__}
+watcher.FOLLOWED |= {_call_submodule.__code__, internals.call_without_compilation.__code__}
 
 
 def _functions_named_by(forward: Any) -> list[Any]:
@@ -51,7 +52,7 @@ class Part(FunctionGraph):
         self.credit = 3.0 * COST
         self.reviews, self._is_split = 0, False
         if function is not module:
-            self.host, self.forward_of_copy = self.module, torch_internals.call_without_compilation
+            self.host, self.forward_of_copy = self.module, internals.call_without_compilation
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A deep copy or a pickle of the submodule has None in its place."""
@@ -107,7 +108,7 @@ class Parts:
     def _is_hopeless(self) -> bool:
         """For this call. It must not count against the parts."""
         trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self._module().parameters())  # type: ignore[union-attr]
-        return trains or torch_internals.why_not_now() is not None or _launch.has_hooks()
+        return trains or internals.why_not_now() is not None or _launch.has_hooks()
 
     def _review(self) -> None:
         if self._is_hopeless():

@@ -57,7 +57,7 @@ class LikeItsFunction:
     def __class__(self) -> type:
         """TorchScript and torch.fx take only a Python function. Dynamo's guards would fail if it were told so too."""
         if "torch._dynamo" in sys.modules:
-            from fastlaunch.graphs.torch_internals import is_dynamo_at_work
+            from fastlaunch.torch_private.internals import is_dynamo_at_work
 
             if is_dynamo_at_work():
                 return type(self)

@@ -12,13 +12,15 @@ from typing import Any
 import torch
 
 from fastlaunch import _launch, python_private, torch_private
-from fastlaunch.graphs import autocast, changes, guards, kernels, lifetimes, natives, operators, torch_internals
+from fastlaunch.graphs import autocast, changes, guards, kernels, lifetimes, natives, operators
 from fastlaunch.graphs.finish import Finisher
 from fastlaunch.graphs.memory import Memory, Region
 from fastlaunch.graphs.reasons import Refusal, describe_error
 from fastlaunch.graphs.state import LRU_CACHE, State
 from fastlaunch.graphs.trace import Launch, Operator, Step, Trace, tensors_in
 from fastlaunch.graphs.watcher import Watcher
+from fastlaunch.torch_private import flags as torch_flags
+from fastlaunch.torch_private import internals
 
 
 class Recording(_launch.Replay):
@@ -76,8 +78,8 @@ class Recorder:
         self._state, self._trace = State(), Trace(self._device, self._index, _launch.get_stream())
         self._pause = contextlib.ExitStack()
         self._watcher = Watcher(self._state, self._trace, self._stand_back)
-        self._flags, self._modes = torch_internals.read_flags(), torch_internals.read_modes()
-        self._nesting = torch_internals.autocast_nesting()
+        self._flags, self._modes = torch_flags.read_flags(), internals.read_modes()
+        self._nesting = internals.autocast_nesting()
         self._random_state, self._other_threads = self._read_random_state(), _time_of_other_threads()
 
     def _read_random_state(self) -> Any:
@@ -103,7 +105,7 @@ class Recorder:
         """Directly after `call`."""
         with lifetimes.collector_paused():
             try:
-                with torch_internals.without_torch_function():
+                with internals.without_torch_function():
                     outcome = self._watcher.refusal or self._assemble(result)
             except Refusal as refusal:
                 return Refusal(refusal.cause, refusal.place, may_pass=refusal.may_pass)  # without the traceback
@@ -120,9 +122,9 @@ class Recorder:
     def _assemble(self, result: Any) -> Recording:
         state, trace = self._state, self._trace
         if (
-            self._flags != torch_internals.read_flags()
-            or self._modes != torch_internals.read_modes()
-            or self._nesting != torch_internals.autocast_nesting()
+            self._flags != torch_flags.read_flags()
+            or self._modes != internals.read_modes()
+            or self._nesting != internals.autocast_nesting()
             or self._index != _launch.get_device()
         ):
             raise Refusal("it leaves one of torch's modes or flags changed", may_pass=True)
@@ -261,20 +263,20 @@ class Recorder:
         its own region. What torch adds outside of operators goes to any one of them that was written.
         """
         for tensor, signature, version in self._state.tensors.values():
-            if version != torch_internals.version_of(tensor) and not tensor.is_leaf:
+            if version != internals.version_of(tensor) and not tensor.is_leaf:
                 raise Refusal("autograd is recording")
             if signature != _launch.tensor_signature(tensor, 1):
                 raise Refusal("it changes a tensor's shape, storage or requires_grad in place")
         written = {region: [given.tensor for given in region.inputs] for region in memory.inputs if region.is_written}
-        members = {torch_internals.family_of(tensor): tensor for tensors in written.values() for tensor in tensors}
+        members = {internals.family_of(tensor): tensor for tensors in written.values() for tensor in tensors}
         left = {
-            family: torch_internals.version_of(tensor) - self._state.tensors[id(tensor)][2]
+            family: internals.version_of(tensor) - self._state.tensors[id(tensor)][2]
             for family, tensor in members.items()
         }
         bumps = []
         for region in memory.regions_of(self._trace.version_bumps):
             for tensor in written.get(region, ()):
-                if left[family := torch_internals.family_of(tensor)] > 0:
+                if left[family := internals.family_of(tensor)] > 0:
                     left[family] -= 1
                     bumps.append(tensor)
                     break
@@ -285,7 +287,7 @@ class Recorder:
         for step in self._trace.steps:
             if isinstance(step, Operator):
                 groups |= operators.flag_groups(step.namespace, step.name)
-        groups |= {"autocast"} if torch_internals.is_any_autocast_enabled() else set()
+        groups |= {"autocast"} if internals.is_any_autocast_enabled() else set()
         registrations = [(abc.get_cache_token, abc.get_cache_token())] * self._watcher.asks_abstract_classes
         flags = [flag for group in sorted(groups) for flag in self._flags[group]]
         filters = [(python_private.warning_filters, list(python_private.warning_filters()))] * self._watcher.warns

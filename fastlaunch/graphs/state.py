@@ -25,8 +25,9 @@ import torch
 
 from fastlaunch import _launch
 from fastlaunch._launch import ABSENT, Op
-from fastlaunch.graphs import kernels, natives, torch_internals
+from fastlaunch.graphs import kernels, natives
 from fastlaunch.graphs.reasons import Place, ReachesNativeClass, Refusal
+from fastlaunch.torch_private import internals
 
 MAX_OBJECTS = 100_000
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
@@ -139,7 +140,7 @@ class State:
         self._code_run: set[int] = set()
         self._strings: set[str] = set()
         self._opens_everything = self._has_modules = self._is_walking = False
-        for name in (*_IMPLICIT, *torch_internals.MODULE_MEMBERS):
+        for name in (*_IMPLICIT, *internals.MODULE_MEMBERS):
             self.use_attribute(name, None)
 
     def forget(self) -> None:
@@ -365,7 +366,7 @@ class State:
             self._add_fields(node, _CLASS_OFFSETS)
             self._queue += (*cls.__bases__, type(cls))
             if issubclass(cls, torch.autograd.Function):
-                for name in torch_internals.AUTOGRAD_FUNCTION_MEMBERS:
+                for name in internals.AUTOGRAD_FUNCTION_MEMBERS:
                     self.use_attribute(name, None)
         elif not natives.is_harmless_class(cls) and cls.__module__ != _launch.__name__:
             raise ReachesNativeClass(f"it can reach {natives.name_of(cls)}, which is native code")
@@ -395,12 +396,12 @@ class State:
 
     def _describe_tensor(self, node: Node, tensor: Any) -> None:
         if _launch.has_plain_storage(tensor):
-            self.tensors[id(tensor)] = tensor, _launch.tensor_signature(tensor, 1), torch_internals.version_of(tensor)
+            self.tensors[id(tensor)] = tensor, _launch.tensor_signature(tensor, 1), internals.version_of(tensor)
         for name in _TENSOR_PROPERTIES:
             self._when_used(name, functools.partial(self._get_tensor_property, node, name))
 
     def _get_tensor_property(self, node: Node, name: str) -> None:
-        if torch_internals.overrides_torch_function(type(node.value)):
+        if internals.overrides_torch_function(type(node.value)):
             raise Refusal(f"it may read .{name} of {natives.name_of(type(node.value))}, a subclass of Tensor")
         if name != "grad" or node.value.is_leaf or node.value.retains_grad:  # otherwise it warns, and is None
             self._get_member(node, torch.Tensor.__base__, name)

@@ -12,8 +12,10 @@ from triton.runtime.jit import TensorWrapper
 
 from fastlaunch import _launch, ttir
 from fastlaunch._launch import Packed, Pointer
-from fastlaunch.graphs import bytecode, natives, operators, torch_internals
+from fastlaunch.graphs import bytecode, natives, operators
 from fastlaunch.graphs.reasons import Place, Refusal, place_of
+from fastlaunch.torch_private import flags as torch_flags
+from fastlaunch.torch_private import internals
 
 MAX_STEPS = 8192
 ALIGNMENT = 16  # to which replays keep each tensor's address
@@ -166,7 +168,7 @@ class Trace:
         if tensor.device != self.device:
             raise Refusal(f"it uses a tensor on {tensor.device}, and the current device is {self.device}")
         storage = tensor.untyped_storage()
-        key = torch_internals.storage_id(storage)
+        key = internals.storage_id(storage)
         if key not in self._storages:
             self._storages[key] = Storage(storage.data_ptr(), storage.nbytes(), is_result), StorageWeakRef(storage)
             self.temporaries += [self._storages[key][0]] * is_result
@@ -189,7 +191,7 @@ class Trace:
         """Whether the call has made or written the tensor's storage."""
         if not _launch.has_plain_storage(tensor):
             return False
-        storage, _ = self._storages.get(torch_internals.storage_id(tensor.untyped_storage()), (None, None))
+        storage, _ = self._storages.get(internals.storage_id(tensor.untyped_storage()), (None, None))
         written = (view.storage for step in self.steps for view in step.writes)
         return storage is not None and (storage.is_temporary or storage in written)
 
@@ -201,7 +203,7 @@ class Trace:
     # Torch's calls
 
     def begin(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending:
-        namespace, name = torch_internals.qualified_name(function)
+        namespace, name = internals.qualified_name(function)
         if name == "__get__":
             name = function.__self__.__name__
         elif name in ("__set__", "__delete__"):
@@ -215,7 +217,7 @@ class Trace:
             raise Refusal(cause)
         for leaf in leaves((args, kwargs)):
             if isinstance(leaf, torch.Tensor):
-                if torch_internals.overrides_torch_function(type(leaf)):
+                if internals.overrides_torch_function(type(leaf)):
                     raise Refusal(f"it calls {name} on {natives.name_of(leaf)}, a subclass of Tensor")
             elif (
                 type(leaf) not in natives.VALUE_TYPES
@@ -227,8 +229,8 @@ class Trace:
         modes = Modes(
             torch.is_inference_mode_enabled(),
             torch.get_autocast_dtype(self.device.type) if is_autocast else None,
-            torch_internals.attention_flags() if "attention" in operators.flag_groups(namespace, name) else None,
-            torch_internals.autocast_nesting() if is_autocast and torch.is_autocast_cache_enabled() else None,
+            torch_flags.attention_flags() if "attention" in operators.flag_groups(namespace, name) else None,
+            internals.autocast_nesting() if is_autocast and torch.is_autocast_cache_enabled() else None,
         )
         return Pending(
             name,
@@ -236,7 +238,7 @@ class Trace:
             tensors,
             [self.view_of(tensor) for tensor in tensors],
             modes,
-            tuple(map(torch_internals.version_of, tensors)),
+            tuple(map(internals.version_of, tensors)),
         )
 
     def end(
@@ -267,7 +269,7 @@ class Trace:
         if any(view not in views for view in writes):
             raise Refusal(f"it changes a tensor's shape, storage or requires_grad in place ({name})")
         for tensor, view, version in zip(call.tensors, views, call.versions, strict=True):
-            self.version_bumps += [view] * (view in writes and torch_internals.version_of(tensor) > version)
+            self.version_bumps += [view] * (view in writes and internals.version_of(tensor) > version)
         count = len(self.temporaries)
         results = [self.view_of(output, is_result=True) for output in outputs]
         if name.startswith("as_strided") and views:

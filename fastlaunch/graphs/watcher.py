@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastlaunch import _launch
 from fastlaunch._launch import ABSENT, EventSource, Packed
-from fastlaunch.graphs import bytecode, instructions, modules, natives, torch_internals
+from fastlaunch.graphs import bytecode, instructions, modules, natives
 from fastlaunch.graphs.bytecode import Access, Kind, Use
 from fastlaunch.graphs.reasons import (
     Refusal,
@@ -28,6 +28,8 @@ from fastlaunch.graphs.reasons import (
 )
 from fastlaunch.graphs.state import State
 from fastlaunch.graphs.trace import Trace
+from fastlaunch.torch_private import flags as torch_flags
+from fastlaunch.torch_private import internals
 
 FOLLOWED: set[types.CodeType] = set(modules.FOLLOWED_CODE)
 """Code of fastlaunch's that is followed like the user's."""
@@ -84,7 +86,7 @@ class Watcher(EventSource):
         self._known_code: dict[int, types.CodeType] = {}  # that has run, or is defined by code that has
         self._spies = {name: _spy(self, name) for name in _REAL_BUILTINS}
         self._spy_in_place: tuple[dict[str, Any], str] | None = None
-        self._trusted = torch_internals.trusted_code()
+        self._trusted = internals.trusted_code()
         # What the frames in progress are inside of, innermost last: "call", "trusted", "operator" or "custom".
         self._contexts = ["call"]
         self._unreported: Any = None  # an operator that has been called, and has not reached the mode yet
@@ -117,7 +119,7 @@ class Watcher(EventSource):
         if self.refusal is not None:
             return None
         try:
-            with torch_internals.without_torch_function():
+            with internals.without_torch_function():
                 return method(*args)
         except Refusal as refusal:
             self.refuse(refusal.inside(library_function_of(sys._getframe(), Watcher.call.__code__)))
@@ -126,11 +128,11 @@ class Watcher(EventSource):
         return None
 
     def _push_mode(self) -> None:
-        torch_internals.push_mode(self._mode)
+        internals.push_mode(self._mode)
         self._mode_depth += 1
 
     def _pop_mode(self) -> None:
-        torch_internals.pop_mode()
+        internals.pop_mode()
         self._mode_depth -= 1
 
     def _leave_if_refused(self) -> None:
@@ -148,7 +150,7 @@ class Watcher(EventSource):
         if code is _Mode.__torch_function__.__code__:
             self._contexts.append("operator")
             return None, self._contexts.pop
-        if self._contexts[-1] == "operator" and torch_internals.implements_operator(code):
+        if self._contexts[-1] == "operator" and internals.implements_operator(code):
             return False
         if self._contexts[-1] != "call" and package_of(code.co_filename) is not None:
             return None
@@ -164,7 +166,7 @@ class Watcher(EventSource):
             raise Refusal(f"torch calls back into {code.co_name}", (code.co_filename, frame.f_lineno))
         if code is inspect.signature.__code__:
             self.state.use_signature(frame.f_locals["obj"])
-        if code in self._trusted or code is inspect.signature.__code__ or torch_internals.tags_new_module(code):
+        if code in self._trusted or code is inspect.signature.__code__ or internals.tags_new_module(code):
             self._contexts.append("trusted")
             return None, self._contexts.pop
         package = package_of(code.co_filename)
@@ -176,7 +178,7 @@ class Watcher(EventSource):
             return None
         if package == "fastlaunch" and code not in FOLLOWED:
             return _enter_own_code(code)
-        if cause := torch_internals.why_not_follow(code):
+        if cause := internals.why_not_follow(code):
             raise Refusal(cause)
         is_reached = self.state.runs(code) or id(code) in self._known_code
         if not is_reached and (package is None or code.co_freevars not in ((), ("__class__",))):
@@ -292,7 +294,7 @@ class Watcher(EventSource):
     # Native calls
 
     def calling(self, frame: types.FrameType, function: Any) -> Callable[[], object] | None:
-        if function.__name__ in torch_internals.MODE_QUERIES and self.refusal is None:
+        if function.__name__ in torch_flags.MODE_QUERIES and self.refusal is None:
             # Torch's Python code takes other ways under a mode. It must take those of a plain call.
             self._pop_mode()
             return self._push_mode
@@ -302,13 +304,13 @@ class Watcher(EventSource):
 
     def _check_native(self, function: Any) -> Callable[[], None] | None:
         if natives.is_harmless_function(function):
-            self.flag_groups |= torch_internals.flag_groups(function.__name__)
+            self.flag_groups |= torch_flags.flag_groups(function.__name__)
             self.asks_abstract_classes |= function.__module__ == "_abc"
             self.warns |= function.__module__ == "_warnings"
             if function.__name__ in ("format", "format_map") and isinstance(function.__self__, str):
                 self.state.use_template(function.__self__)
             return None
-        if not torch_internals.is_operator(function):
+        if not internals.is_operator(function):
             raise Refusal(f"it calls {natives.name_of(function)}, which is native code")
         self._unreported = function
         return self._check_reported

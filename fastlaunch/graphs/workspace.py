@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from fastlaunch.gpu import capture, release
-from fastlaunch.graphs import torch_internals
 from fastlaunch.graphs.reasons import Refusal
+from fastlaunch.torch_private import internals
 
 LANES = 6
 _SHARED_BLOCK = 20 << 20  # torch's allocator takes blocks of this size for smaller buffers
@@ -74,7 +74,7 @@ class Workspace:
 def _lasting_pool(device: int) -> Any:
     """For cuBLAS's workspaces. Whoever clears those must not free memory that graphs still use."""
     pool = torch.cuda.graph_pool_handle()
-    with torch_internals.allocating_from(device, pool, keep=True):
+    with internals.allocating_from(device, pool, keep=True):
         return pool
 
 
@@ -85,9 +85,9 @@ class CudaWorkspace(Workspace):
         super().__init__(device, stream, size)
         self._streams = [torch.cuda.ExternalStream(lane, device) for lane in self.lanes]
         self._pool = torch.cuda.graph_pool_handle()
-        with torch_internals.allocating_from(device, self._pool, keep=True):
+        with internals.allocating_from(device, self._pool, keep=True):
             # This only tells torch's allocator, which then frees the memory whenever it is safe and needed.
-            weakref.finalize(self, torch_internals.release_pool, device, self._pool).atexit = False
+            weakref.finalize(self, internals.release_pool, device, self._pool).atexit = False
             # The pool then carves the first lane's large buffers out of one block, where each size would get its own.
             with torch.cuda.stream(self._streams[0]):
                 self.allocate(size * (size > _SHARED_BLOCK))
@@ -107,7 +107,7 @@ class CudaWorkspace(Workspace):
                 with self._capturing_with_torch() as captured:
                     yield captured
             else:
-                with torch_internals.allocating_from(self.device, self._pool), super().capturing(False, ()) as captured:
+                with internals.allocating_from(self.device, self._pool), super().capturing(False, ()) as captured:
                     yield captured
         finally:
             torch.cuda.set_stream(caller)
@@ -116,7 +116,7 @@ class CudaWorkspace(Workspace):
 
     def _set_up_blas(self, lane: int) -> None:
         self.use_lane(lane)
-        with torch_internals.allocating_from(self.device, _lasting_pool(self.device)):
+        with internals.allocating_from(self.device, _lasting_pool(self.device)):
             torch.cuda.current_blas_handle()
             square = torch.zeros(8, 8, dtype=torch.float16, device=self.device)
             torch.addmm(square[0], square, square)  # cuBLASLt has a workspace of its own
@@ -150,7 +150,7 @@ class CudaWorkspace(Workspace):
         self.use_lane(0)
         with contextlib.suppress(RuntimeError):
             graph.capture_end()
-        torch_internals.abandon_capture(self.device, self._pool)
+        internals.abandon_capture(self.device, self._pool)
         spare = torch.cuda.CUDAGraph()
         spare.capture_begin(capture_error_mode="relaxed")
         torch.zeros(1, device=self.device)

@@ -1,4 +1,4 @@
-# Read a torch tensor. `torch_private.py` finds and checks the C functions and the offsets.
+# Read a torch tensor. `torch_private` finds and checks the C functions and the offsets.
 #
 # torch's C functions print a trace when they fail, so a tensor's own fields are looked at first. For most tensors those
 # give the whole answer. Where the fields have not been found, the functions do it all.

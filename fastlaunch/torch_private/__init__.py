@@ -1,6 +1,7 @@
-"""What the launch path takes from torch outside its public interface, in a torch that the program has imported itself.
+"""All that fastlaunch takes from torch outside its public interface. Nothing links to torch.
 
-Nothing links to torch. Where a private name is missing, the caller uses torch's Python interface instead.
+This file serves launches, in a torch that the program has imported itself. Where a private name is missing, the caller
+uses torch's Python interface instead. The modules beside it serve graphs, and import torch.
 """
 
 import contextlib
@@ -55,7 +56,7 @@ def is_built_for_amd() -> bool:
     return re.search(r"^hip\b[^=]*= *['\"]", source, re.MULTILINE) is not None
 
 
-def _address(torch: Any, symbol: str) -> int:
+def address_of(torch: Any, symbol: str) -> int:
     # A handle to the extension module also searches the libraries that it depends on.
     function = getattr(ctypes.CDLL(torch._C.__file__), symbol, None)
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
@@ -73,8 +74,8 @@ def current_getters() -> Getters | None:
         torch.cuda.current_device,
         getattr(torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream),
         lambda raw: torch.cuda.stream(torch.cuda.ExternalStream(raw) if raw else torch.cuda.default_stream()),
-        _address(torch, "aoti_torch_get_current_cuda_stream"),
-        _address(torch, "_ZN3c104cuda9GetDeviceEPa"),  # c10::cuda::GetDevice(int8_t*)
+        address_of(torch, "aoti_torch_get_current_cuda_stream"),
+        address_of(torch, "_ZN3c104cuda9GetDeviceEPa"),  # c10::cuda::GetDevice(int8_t*)
         torch.cuda.device_count() == 1,
     )
 
@@ -167,7 +168,7 @@ def tensor_access() -> tuple[int, list[int], Any, Any, list[int]] | None:
     the result is checked against `data_ptr()`.
     """
     torch = imported()
-    functions = [_address(torch, f"aoti_torch_get_{name}") for name in _TENSOR_FUNCTIONS]
+    functions = [address_of(torch, f"aoti_torch_get_{name}") for name in _TENSOR_FUNCTIONS]
     has_switches = all(hasattr(torch._C, name) for name in _MODE_SWITCHES)
     if not all(functions) or not has_switches or not hasattr(torch.Tensor, "_cdata"):
         return None
