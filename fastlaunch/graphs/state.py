@@ -424,7 +424,8 @@ class State:
             self._read(node, Op.OP_MEMBERS, "", value, is_fixed=base is frozenset)
         elif type(value) is _FROZEN_DICT:
             self._get(node, "", tuple, is_fixed=True)
-            self._get(node, "", gc.get_referents, is_fixed=True)  # which leaves out keys that are all strings
+            # This leaves out keys that are all strings. Its list is freed after each check, so it cannot be watched.
+            self._get(node, "", gc.get_referents)
         elif type(value) is collections.deque:
             self._get(node, "", tuple)
             self._get_member(node, base, "maxlen", is_fixed=True)

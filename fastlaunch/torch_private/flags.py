@@ -47,11 +47,14 @@ _FLAGS: dict[str, Sequence[tuple[str, ...]]] = {
     "attention": [(name,) for name in (*_ATTENTION_SETTERS, "_get_math_sdp_allow_fp16_bf16_reduction")],
     "linalg": [("_get_linalg_preferred_backend",)],
 }
-# Methods of at::Context, for the getters that take as long as all others together to make and compare a Python enum.
+# C++ functions for the getters that spend most of their time on making a Python enum or parsing a device's name.
 _CONTEXT = "_ZN2at13globalContextEv"
+_DEVICE_TYPES = {"cpu": 0, "cuda": 1}
 _NATIVE_GETTERS = {
     "_get_blas_preferred_backend": "_ZN2at7Context20blasPreferredBackendEv",
     "_get_linalg_preferred_backend": "_ZNK2at7Context22linalgPreferredBackendEv",
+    "is_autocast_enabled": "_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE",
+    "get_autocast_dtype": "_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE",
 }
 # Getters of the same flags by other names.
 _ALIASES = {
@@ -95,9 +98,10 @@ def read_flags() -> dict[str, list[tuple[Getter, Any]]]:
 
 
 def _flag_getter(name: str, *args: str) -> Getter:
-    context, method = (torch_private.address_of(torch, symbol) for symbol in (_CONTEXT, _NATIVE_GETTERS.get(name, "")))
-    if context and method:
-        return _launch.NativeFlag(method, ctypes.CFUNCTYPE(ctypes.c_size_t)(context)())
+    context, function = (torch_private.address_of(torch, symbol) for symbol in (_CONTEXT, _NATIVE_GETTERS.get(name, "")))
+    if context and function:
+        argument = _DEVICE_TYPES[args[0]] if args else ctypes.CFUNCTYPE(ctypes.c_size_t)(context)()
+        return _launch.NativeFlag(function, argument)
     return functools.partial(getattr(_C, name), *args) if args else getattr(_C, name)
 
 

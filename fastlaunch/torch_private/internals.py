@@ -31,6 +31,7 @@ _ODD_KEYS = "Python ZeroTensor Functionalize FuncTorchBatched FuncTorchGradWrapp
 _THREAD_KEYS = "_ZN3c104impl26raw_local_dispatch_key_setE"  # c10::impl::raw_local_dispatch_key_set
 _REQUIRES_GRAD = "_ZNK3c1010TensorImpl13requires_gradEv"  # c10::TensorImpl::requires_grad() const
 _IMPLEMENTATION_WORDS = 25  # a C++ tensor has at least this many, and its dispatch keys are among them
+_LEADING_WORDS, _GRAD_BYTES = 8, 160  # in which `_grad_offsets` looks
 
 Getter = Callable[[], Any]
 
@@ -76,7 +77,23 @@ def _attach_tensor_reader() -> None:
     if offsets[0] != offsets[1]:
         raise ValueError("its dispatch keys cannot be found")
     dense, *odd = (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in ["Dense", *_ODD_KEYS.split()])
-    _launch.attach_torch_for_graphs(8 * offsets[0], dense, sum(odd), requires_grad, _C.TensorBase)
+    _launch.attach_torch_for_graphs(8 * offsets[0], dense, sum(odd), requires_grad, _grad_offsets(), _C.TensorBase)
+
+
+def _grad_offsets() -> tuple[int, int]:
+    """Of a C++ tensor's pointer to its autograd state, and of a leaf's `requires_grad` in that."""
+
+    def changes(address: int, unit: Any, count: int, flag: bool) -> list[int]:
+        memory = (unit * count).from_address(address)
+        before = list(memory)
+        leaf.requires_grad_(flag)
+        return [at * ctypes.sizeof(unit) for at in range(count) if memory[at] != before[at]]
+
+    with torch.inference_mode(False):
+        leaf = torch.empty(1, dtype=torch.float32, device="cpu")
+        (state,) = changes(leaf._cdata, ctypes.c_size_t, _LEADING_WORDS, True)
+        (flag,) = changes(ctypes.c_size_t.from_address(leaf._cdata + state).value, ctypes.c_uint8, _GRAD_BYTES, False)
+    return state, flag
 
 
 @functools.cache

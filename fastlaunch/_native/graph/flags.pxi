@@ -2,22 +2,25 @@
 
 @cython.final
 cdef class NativeFlag:
-    """A getter that calls a C++ method without arguments, which gives a small enum."""
+    """A getter that calls a C++ function of one argument, which gives a bool or a small enum."""
 
-    cdef FlagGetter method
-    cdef void* owner
+    cdef FlagGetter function
+    cdef void* argument
 
-    def __init__(self, size_t method, size_t owner):
-        self.method, self.owner = <FlagGetter>method, <void*>owner
+    def __init__(self, size_t function, size_t argument):
+        self.function, self.argument = <FlagGetter>function, <void*>argument
 
     def __call__(self):
-        return self.method(self.owner)
+        return self.get()
+
+    cdef inline int get(self) noexcept:
+        return self.function(self.argument)
 
 
 cdef inline bint flags_hold(tuple flags) except -1:
     """`flags` are (getter, value) pairs."""
     for getter, expected in flags:
-        found = (<NativeFlag>getter).method((<NativeFlag>getter).owner) if type(getter) is NativeFlag else getter()
+        found = (<NativeFlag>getter).get() if type(getter) is NativeFlag else getter()
         if found is not expected and found != expected:
             return False
     return True

@@ -204,23 +204,38 @@ cdef class Guards:
 cdef bint guards_hold(Guards self, PyObject** arguments, Frame* frame) except -1:
     """If so, the registers are valid until Python code next runs."""
     cdef Py_ssize_t i, checked = 0
+    cdef Guard* guard
     cdef int was_collecting = PyGC_Disable()  # a getter allocates, and a collection runs finalizers
     try:
         for i in range(self.arguments):
             self.put(i, arguments[i])
-        if likely(self.checked_at == guard_epoch):
+        if likely(self.checked_at == guard_epoch and not self.changed & ANCHOR):
             for i in range(self.volatile_count):
-                if unlikely(self.changed & ANCHOR or not words_hold(self, &checked, self.volatile[i].words_before)):
+                guard = self.volatile + i
+                if unlikely(guard.words_before > checked) and not words_hold(self, &checked, guard.words_before):
                     return run_all_guards(self, frame)
-                if unlikely(not run_guard(self, self.volatile + i, frame)):
-                    self.failed = self.volatile[i].source
+                if holds_at_a_glance(guard, self.registers[guard.source]):
+                    continue
+                if unlikely(not run_guard(self, guard, frame)):
+                    self.failed = guard.source
                     return False
-            if likely(not self.changed & ANCHOR and words_hold(self, &checked, self.words.size // 2)):
+                if unlikely(self.changed & ANCHOR):
+                    return run_all_guards(self, frame)
+            if likely(words_hold(self, &checked, self.words.size // 2)):
                 return not self.changed & DISTINCT or are_distinct(self, self.distinct_volatile)
         return run_all_guards(self, frame)
     finally:
         if was_collecting:
             PyGC_Enable()
+
+
+cdef inline bint holds_at_a_glance(Guard* guard, PyObject* value) noexcept:
+    """Most volatile steps that pass do so here. False leaves the step to `run_guard`."""
+    if guard.op == OP_IS or guard.op == OP_EQUALS:
+        return value == guard.operand
+    if guard.op == OP_TYPE:
+        return <PyObject*>Py_TYPE(value) == guard.operand
+    return guard.version != 0 and value != Py_None and guard.version == reliable_version(value)
 
 
 cdef inline bint words_hold(Guards self, Py_ssize_t* checked, Py_ssize_t end) noexcept:
@@ -321,7 +336,7 @@ cdef bint are_distinct(Guards self, Py_ssize_t count) noexcept:
     return True
 
 
-cdef inline bint run_guard(Guards self, Guard* guard, Frame* frame) except -1:
+cdef bint run_guard(Guards self, Guard* guard, Frame* frame) except -1:
     cdef PyObject* value = self.registers[guard.source]
     cdef PyObject* found
     cdef Py_ssize_t i

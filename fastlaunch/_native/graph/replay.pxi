@@ -11,7 +11,6 @@ cdef struct Input:
     uint64_t alignment
     int64_t storage_offset, storage_size  # that it must have, unless the size is -1
     Py_ssize_t words  # of its signature
-    TensorImage image
 
 
 cdef struct Region:
@@ -51,6 +50,7 @@ cdef class Replay:
     cdef tuple flags, allocations, operands, locks
     cdef object finish
     cdef Input* inputs
+    cdef TensorImage* images  # of the inputs, then blank ones as far as prefetching looks
     cdef Region* regions
     cdef Py_ssize_t input_count, region_count
     cdef bytes signatures
@@ -64,7 +64,8 @@ cdef class Replay:
         self.finish, self.executables, self.signatures = finish, [], b"".join([found[6] for found in inputs])
         self.inputs, self.input_count = <Input*>allocate(len(inputs) * sizeof(Input)), len(inputs)
         self.regions, self.region_count = <Region*>allocate(len(regions) * sizeof(Region)), len(regions)
-        memset(self.inputs, 0, len(inputs) * sizeof(Input))
+        cdef size_t image_bytes = (len(inputs) + PREFETCH_DISTANCE) * sizeof(TensorImage)
+        self.images = <TensorImage*>memset(allocate(image_bytes), 0, image_bytes)
         cdef Input* given = self.inputs
         for found in inputs:
             given.register, given.region, given.offset, given.alignment = found[:4]
@@ -75,6 +76,7 @@ cdef class Replay:
 
     def __dealloc__(self):
         PyMem_RawFree(self.inputs)
+        PyMem_RawFree(self.images)
         PyMem_RawFree(self.regions)
 
     def fits(self, tuple values not None):
@@ -98,35 +100,47 @@ cdef bint match_replay(Replay self, PyObject** values, int device, Frame* frame,
         self.failed = self.guards.failed
         return False
     cdef PyObject** registers = self.guards.registers
-    cdef Py_ssize_t first = frame.held.size, count = self.input_count
-    cdef PyObject** tensors = room_to_hold(frame, count)
-    cdef Input* inputs = self.inputs
-    for i in range(count):
-        tensors[i] = registers[inputs[i].register]
-        incref(tensors[i])
+    cdef Py_ssize_t first = frame.held.size
+    cdef uint64_t* imaged = <uint64_t*>alloca(8 * self.input_count)
+    hold_inputs(self, registers, room_to_hold(frame, self.input_count), imaged)
     for i in range(Py_SIZE(<PyObject*>self.operands)):
         hold(frame, registers[small_int(tuple_items(<PyObject*>self.operands)[i])])
-    return read_inputs(self, <PyObject**>frame.held.data + first, &frame.key, addresses) and are_apart(self, addresses)
+    cdef PyObject** tensors = <PyObject**>frame.held.data + first
+    return read_inputs(self, tensors, imaged, &frame.key, addresses) and are_apart(self, addresses)
 
 
-cdef bint read_inputs(Replay self, PyObject** tensors, Words* words, uint64_t* addresses) except -1:
+cdef void hold_inputs(Replay self, PyObject** registers, PyObject** tensors, uint64_t* imaged) noexcept:
+    """Comparing a model's tensors is mostly waiting for memory, so each is compared as it is held.
+
+    `imaged` gets the address of each that matches its image, and 0 for the others.
+    """
+    cdef Input* inputs = self.inputs
+    cdef TensorImage* image = self.images
+    cdef Py_ssize_t i, line
+    for i in range(self.input_count):
+        for line in range(0, 192, 64):
+            prefetch(image[PREFETCH_DISTANCE].tensor_place + line)
+        prefetch(image[PREFETCH_DISTANCE].storage_place + HEADER_BYTES)
+        prefetch(<char*>image[PREFETCH_DISTANCE].grad_witness)
+        tensors[i] = registers[inputs[i].register]
+        incref(tensors[i])
+        imaged[i] = image.address if matches_image(image, tensors[i]) else 0
+        image += 1
+
+
+cdef bint read_inputs(Replay self, PyObject** tensors, const uint64_t* imaged, Words* words,
+                      uint64_t* addresses) except -1:
     cdef const uint64_t* expected = <const uint64_t*><char*>self.signatures
     cdef Input* found
-    cdef TensorImage* ahead
     cdef uint64_t address
-    cdef Py_ssize_t i, line, last_region = -1
+    cdef Py_ssize_t i, last_region = -1
     for i in range(self.input_count):
         found = self.inputs + i
-        self.failed = found.register
-        # Comparing a model's tensors is mostly waiting for memory.
-        ahead = &self.inputs[min(i + PREFETCH_DISTANCE, self.input_count - 1)].image
-        for line in range(0, 192, 64):
-            prefetch(ahead.tensor_place + line)
-        prefetch(ahead.storage_place + HEADER_BYTES)
-        if likely(matches_image(&found.image, tensors[i])):
-            address = found.image.address
-        elif not has_signature(found, tensors[i], expected, words, &address):
-            return False
+        self.failed, address = found.register, imaged[i]
+        if unlikely(address == 0):
+            if not has_signature(found, tensors[i], expected, words, &address):
+                return False
+            take_image(self.images + i, tensors[i], address, (found.words - 2) // 2)
         if found.region > last_region:  # the inputs are in the order of their regions
             addresses[found.region], last_region = address - found.offset, found.region
         elif found.region >= 0 and addresses[found.region] != address - found.offset:
@@ -141,11 +155,9 @@ cdef bint has_signature(Input* found, PyObject* tensor, const uint64_t* expected
                         uint64_t* address) except -1:
     words.size = 0
     if (dispatch_keys(tensor) != expected[0] or not put_signature(words, tensor, found.alignment, address)
-            or words.size != found.words or memcmp(words.data, expected, 8 * found.words) != 0
-            or (found.storage_size >= 0 and not has_storage_of(tensor, found.storage_offset, found.storage_size))):
+            or words.size != found.words or memcmp(words.data, expected, 8 * found.words) != 0):
         return False
-    take_image(&found.image, tensor, address[0], (found.words - 2) // 2)
-    return True
+    return found.storage_size < 0 or has_storage_of(tensor, found.storage_offset, found.storage_size)
 
 
 cdef bint are_apart(Replay self, uint64_t* addresses) noexcept:

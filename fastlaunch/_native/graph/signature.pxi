@@ -15,12 +15,14 @@ cdef struct TensorReader:
     uint64_t dense_key  # among them, if the tensor has plain storage
     uint64_t odd_keys  # any of which says that it has not
     FlagGetter requires_grad  # of the C++ tensor
+    Py_ssize_t grad_state, grad_flag  # offsets: of its pointer to its autograd state, and of a leaf's flag in that
 
 
 # A tensor as it was when its signature was last checked. If these bytes are the same, so is all that was checked.
 cdef struct TensorImage:
     bint is_taken, requires_grad
     uint64_t address
+    const char* grad_witness  # while this byte is set, `requires_grad` need not be asked again
     char* tensor_place  # where the two were, for prefetching; they may have been freed since
     char* storage_place
     char tensor[TENSOR_BYTES - HEADER_BYTES]
@@ -31,12 +33,14 @@ cdef TensorReader tensor_reader
 cdef object tensor_base
 
 
-def attach_torch_for_graphs(Py_ssize_t keys_offset, uint64_t dense_key, uint64_t odd_keys, size_t requires_grad, base):
+def attach_torch_for_graphs(Py_ssize_t keys_offset, uint64_t dense_key, uint64_t odd_keys, size_t requires_grad,
+                            tuple grad_offsets, base):
     """After `attach_torch`. `requires_grad` is a method of the C++ tensor, and `base` the class of all tensors."""
     global tensor_base
     tensor_reader.keys_offset = keys_offset
     tensor_reader.dense_key, tensor_reader.odd_keys = dense_key, odd_keys
     tensor_reader.requires_grad, tensor_base = <FlagGetter>requires_grad, base
+    tensor_reader.grad_state, tensor_reader.grad_flag = grad_offsets
 
 
 cdef inline bint is_tensor(PyObject* value) noexcept:
@@ -73,7 +77,7 @@ cdef inline bint matches_image(TensorImage* image, PyObject* tensor) noexcept:
         return False
     cdef char* storage = <char*>word_at(fields, torch.fields.storage)
     return (memcmp(image.storage, storage + HEADER_BYTES, sizeof(image.storage)) == 0
-            and requires_grad(tensor) == image.requires_grad)
+            and (image.grad_witness[0] or requires_grad(tensor) == image.requires_grad))
 
 
 cdef void take_image(TensorImage* image, PyObject* tensor, uint64_t address, Py_ssize_t rank) noexcept:
@@ -84,6 +88,14 @@ cdef void take_image(TensorImage* image, PyObject* tensor, uint64_t address, Py_
         memcpy(image.storage, open_storage(fields) + HEADER_BYTES, sizeof(image.storage))
         image.tensor_place, image.storage_place = fields, open_storage(fields)
         image.address, image.requires_grad = address, requires_grad(tensor)
+        image.grad_witness = grad_witness(<char*>word_at(fields, tensor_reader.grad_state))
+
+
+cdef const char* grad_witness(const char* state) noexcept:
+    """A tensor without autograd state requires no gradient, and one whose own flag is set requires one."""
+    if state == NULL:
+        return b"\1"
+    return state + tensor_reader.grad_flag if state[tensor_reader.grad_flag] else <const char*>b""
 
 
 cdef inline bint put_signature(Words* words, PyObject* tensor, uint64_t alignment, uint64_t* address) except -1:
