@@ -33,7 +33,7 @@ cdef extern from "cpython.h":
         int (*set)(PyObject*, PyObject*, void*) noexcept
     ctypedef int PyDict_WatchEvent
 
-    unsigned long Py_TPFLAGS_HAVE_VECTORCALL
+    unsigned long Py_TPFLAGS_HAVE_VECTORCALL, Py_TPFLAGS_LIST_SUBCLASS, Py_TPFLAGS_TUPLE_SUBCLASS
     Type PyLong_Type, PyFloat_Type, PyTuple_Type, PyList_Type, PyUnicode_Type, PyDict_Type, PyGetSetDescr_Type
     PyObject* Py_None
     PyObject* Py_True

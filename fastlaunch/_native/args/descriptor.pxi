@@ -81,9 +81,13 @@ cdef bint is_valid_descriptor(descriptor, int64_t most_elements) noexcept:
     return strides[rank - 1] == 1
 
 
+cdef inline bint is_sequence(PyObject* value) noexcept:
+    return Py_TYPE(value).tp_flags & (Py_TPFLAGS_LIST_SUBCLASS | Py_TPFLAGS_TUPLE_SUBCLASS) != 0
+
+
 cdef inline Py_ssize_t read_extents(PyObject* sequence, int64_t* out, Py_ssize_t most=MAX_RANK) noexcept:
     """How many there are, if this is a sequence of at most `most` small positive ints; else 0."""
-    if not isinstance(<object>sequence, (list, tuple)) or Py_SIZE(sequence) > most:
+    if not is_sequence(sequence) or Py_SIZE(sequence) > most:
         return 0
     cdef Py_ssize_t i, count = Py_SIZE(sequence)
     cdef PyObject** values = items(sequence)

@@ -187,8 +187,11 @@ cdef int key_array(Frame* frame, PyObject* value, int mode) except -1:
 
 cdef int key_descriptor(Frame* frame, descriptor, TypeInfo info) except -1:
     open_typed(frame, info.token)
-    base = field(descriptor, fields_of(descriptor).base, "base")
-    block_shape = field(descriptor, fields_of(descriptor).block_shape, "block_shape")
+    cdef Descriptor* found = fields_of(descriptor)
+    if likely(found.base != NULL and found.block_shape != NULL):
+        base, block_shape = <object>found.base, <object>found.block_shape
+    else:
+        base, block_shape = descriptor.base, descriptor.block_shape
     key_sequence(frame, block_shape if isinstance(block_shape, (list, tuple)) else list(block_shape), 0, 0)
     if info.kind != Kind.DESCRIPTOR:
         key_held(frame, field(descriptor, fields_of(descriptor).layout, "layout"), 0)

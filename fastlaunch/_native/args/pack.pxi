@@ -242,6 +242,8 @@ cdef inline uint64_t float_bits(PyObject* value, Slot* slot) except? -1:
 
 cdef inline int device_address(Packing* packing, PyObject* array, bint is_map, uint64_t* address) except -1:
     """The address at which the device sees an array, which is about to become the next parameter."""
+    if packing.arrays == NULL and is_known_tensor_type(Py_TYPE(array)) and read_dense_tensor(array, address) != 0:
+        return 0
     cdef uint32_t kind = type_info(array).kind
     cdef bint on_device
     if kind == Kind.TENSOR:

@@ -85,7 +85,9 @@ cdef class DescriptorLayout:
     cdef inline int make_map(self, TensorMap* tensor_map, descriptor, DescriptorFields* fields,
                              uint64_t address) except -1:
         if address == self.last_address != 0 and are_same_fields(fields, &self.last_fields, self.rank):
-            tensor_map[0] = self.last_map
+            # GCC would copy the whole with `rep movs`, which is slow to start.
+            memcpy(tensor_map.words, self.last_map.words, sizeof(tensor_map.words))
+            memcpy(&tensor_map.geometry, &self.last_map.geometry, sizeof(Geometry))
             return 0
         self.fill(tensor_map, descriptor, fields)
         encode_map(tensor_map, address)

@@ -12,10 +12,9 @@ cdef class Entry:
 cdef inline uint64_t hash_key(Words* key) noexcept:
     cdef uint64_t result = 0
     cdef Py_ssize_t i
-    for i in range(key.size):
-        result = (result + key.data[i]) * 0x9E3779B97F4A7C15ULL
-        result ^= result >> 32
-    return result
+    for i in range(key.size):  # no multiplication waits for another
+        result = (result << 7 | result >> 57) + key.data[i] * 0x9E3779B97F4A7C15ULL
+    return (result ^ result >> 32) * 0x9E3779B97F4A7C15ULL >> 32
 
 
 cdef inline bint has_key(PyObject* entry, Words* key) noexcept:
