@@ -205,6 +205,7 @@ include "_native/triton/callbacks.pxi"
 include "_native/triton/dispatch.pxi"
 include "_native/triton/heuristics.pxi"
 include "_native/triton/autotuner.pxi"
+include "_native/triton/construction.pxi"
 include "_native/triton/entry.pxi"
 include "_native/triton/timing.pxi"
 
@@ -234,4 +235,5 @@ def configure(settings):
     configure_launcher(settings)
     configure_callbacks(settings)
     configure_autotuner(settings)
+    configure_construction(settings)
     configure_entries(settings)

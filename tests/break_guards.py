@@ -110,6 +110,13 @@ GUARDS = {
     "graph overlap": ("graph/replay.pxi", " and are_apart(self, addresses)", "", "graphs/"),
     "graph signature": ("graph/replay.pxi", "memcmp(words.data, expected, 8 * found.words) != 0", "False", "graphs/"),
     "graph autograd": ("graphs/recorder.py", "and not tensor.is_leaf", "and False", "graphs/"),
+    "patched descriptor class": (
+        "triton/construction.pxi",
+        "version != described_version",
+        "constructor is None",
+        "torch",
+    ),
+    "graph's gradient flag": ("graph/signature.pxi", "image.grad_witness[0] or", "image.requires_grad or", "graphs/"),
     "set members": ("graph/guards.pxi", "watch_word(self, &members.table[i].key)", "pass", "graphs/"),
     "graph flags": ("graph/replay.pxi", " or not flags_hold(self.flags)", "", "graphs/"),
     "graph requires_grad": ("graph/signature.pxi", "requires_grad(tensor) == image.requires_grad", "True", "graphs/"),

@@ -346,7 +346,8 @@ def test_torch_dtypes_as_constexprs_and_tuning_keys(driver, torch):
     assert same_as_triton(driver, scenario, fast=4)[0][1] == [0, 1, 2, 3] * 2
 
 
-def test_a_new_descriptor_is_checked_as_triton_checks_it(driver, torch):
+@pytest.mark.parametrize("by_position", [False, True])
+def test_a_new_descriptor_is_checked_as_triton_checks_it(by_position, driver, torch):
     x = torch.empty(4096, dtype=torch.float16)
     good = {"base": x, "shape": [64, 64], "strides": (64, 1), "block_shape": [16, 16]}
     changes = [
@@ -364,8 +365,10 @@ def test_a_new_descriptor_is_checked_as_triton_checks_it(driver, torch):
     tensors = x, x.float(), x.char(), x
 
     def outcome(change):
+        given = good | change
         try:
-            return vars(TensorDescriptor(**good | change)).keys()
+            made = TensorDescriptor(*given.values()) if by_position else TensorDescriptor(**given)
+            return [(name, id(value)) for name, value in vars(made).items()]
         except Exception as error:
             return type(error), str(error)[:20]
 
@@ -377,3 +380,56 @@ def test_a_new_descriptor_is_checked_as_triton_checks_it(driver, torch):
 
     outcomes = same_as_triton(driver, scenario)[0]
     assert 10 < sum(isinstance(each, tuple) for each in outcomes) < len(changes) - 10
+
+
+def describe(base):
+    """From new code, since Python 3.13 and later run `__init__` themselves at a call that is made often."""
+    return eval("TensorDescriptor(base, [64, 64], [64, 1], [16, 16])", globals(), locals())
+
+
+def test_a_valid_descriptor_is_made_without_tritons_code(fast, torch):
+    def functions_run():
+        names = []
+        sys.setprofile(lambda frame, *_: names.append(frame.f_code.co_name))
+        try:
+            describe(x)
+        finally:
+            sys.setprofile(None)
+        return {"__init__", "__post_init__"} & set(names)
+
+    x = torch.empty(4096, dtype=torch.float16)
+    triton.jit(anything)[(1,)](x)
+    made = copy.copy(describe(x))  # which adds to the class
+    assert (vars(describe(x)), functions_run()) == (vars(made), set())
+    fastlaunch.uninstall()
+    assert (vars(describe(x)), functions_run()) == (vars(made), {"__init__", "__post_init__"})
+
+
+@pytest.mark.parametrize("patch", ["__init__", "__post_init__", "__setattr__", "shape", "defaults", "subclass"])
+def test_a_patched_descriptor_class_makes_its_own(patch, driver, torch):
+    x, init = torch.empty(4096, dtype=torch.float16), TensorDescriptor.__init__
+    patches = {
+        "__init__": lambda self, *args: init(self, *args, "nan"),
+        "__post_init__": lambda self: setattr(self, "padding", "nan"),
+        "__setattr__": lambda self, name, value: vars(self).update({name: value, "last": name}),
+        "shape": property(lambda self: [8, 8], lambda self, _: None),
+    }
+
+    def scenario():
+        kernel = triton.jit(anything)
+        for _ in range(2):
+            kernel[(1,)](x)
+        before = [describe(x) for _ in range(2)]
+        with pytest.MonkeyPatch.context() as patcher:
+            if patch == "defaults":
+                patcher.setattr(init, "__defaults__", ("nan", *init.__defaults__[1:]))
+            elif patch == "subclass":
+                child = type("Child", (TensorDescriptor,), {"__post_init__": patches["__post_init__"]})
+                patcher.setitem(globals(), "TensorDescriptor", child)
+            else:
+                patcher.setattr(TensorDescriptor, patch, patches[patch], raising=False)
+            during = [describe(x) for _ in range(2)]
+        return [vars(made) | {"base": made.base is x} for made in (*before, *during, describe(x))]
+
+    outcomes = same_as_triton(driver, scenario)[0]
+    assert outcomes[0] == outcomes[-1] != outcomes[2]

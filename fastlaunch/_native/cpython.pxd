@@ -18,6 +18,9 @@ cdef extern from "cpython.h":
         Py_ssize_t tp_basicsize
         Py_ssize_t tp_vectorcall_offset
         object (*tp_descr_get)(PyObject*, PyObject*, PyObject*)
+        object (*tp_alloc)(Type*, Py_ssize_t)
+        object (*tp_call)(object, object, object)
+        vectorcallfunc tp_vectorcall
         unsigned long tp_flags
         PyObject* tp_mro
         PyObject* tp_dict
@@ -44,6 +47,7 @@ cdef extern from "cpython.h":
     Py_ssize_t Py_SIZE(PyObject* sequence)
     void incref "Py_INCREF"(PyObject* value)
     void decref "Py_DECREF"(PyObject* value)
+    int PyObject_GenericSetDict(object owner, object attributes, void* unused) except -1
     PyObject* instance_dict(PyObject* owner)
     PyObject** instance_dict_place(PyObject* owner)
     bint has_inline_attributes(PyObject* owner)
@@ -78,6 +82,7 @@ cdef extern from "cpython.h":
     object copy_function(object model, tuple closure)
     PyObject* PyFunction_GET_CLOSURE(PyObject* function)
     bint PyFunction_Check(PyObject* value)
+    PyObject* PyFunction_GET_DEFAULTS(PyObject* function)
     PyObject* PyFunction_GET_CODE(PyObject* function)
     void PyFunction_SetVectorcall(PyFunctionObject* function, vectorcallfunc call)
     void* PyThreadState_Get()

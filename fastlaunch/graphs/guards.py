@@ -158,7 +158,9 @@ class Compiler:
         if not isinstance(value, tuple | types.MethodType | types.MethodWrapperType) and not node.is_constant:
             register.role |= Role.DISTINCT
         if node.attributes is None:
-            self._step(Op.OP_TYPE, register, cls, is_fixed=natives.native_base(cls) is cls or natives.is_constant(value))
+            self._step(
+                Op.OP_TYPE, register, cls, is_fixed=natives.native_base(cls) is cls or natives.is_constant(value)
+            )
         else:
             is_fixed = isinstance(value, type | types.ModuleType)  # whose dict cannot be replaced
             (attributes,) = self._step(Op.OP_OBJECT, register, cls, [""], is_fixed=is_fixed)

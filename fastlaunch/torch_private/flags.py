@@ -98,7 +98,9 @@ def read_flags() -> dict[str, list[tuple[Getter, Any]]]:
 
 
 def _flag_getter(name: str, *args: str) -> Getter:
-    context, function = (torch_private.address_of(torch, symbol) for symbol in (_CONTEXT, _NATIVE_GETTERS.get(name, "")))
+    context, function = (
+        torch_private.address_of(torch, symbol) for symbol in (_CONTEXT, _NATIVE_GETTERS.get(name, ""))
+    )
     if context and function:
         argument = _DEVICE_TYPES[args[0]] if args else ctypes.CFUNCTYPE(ctypes.c_size_t)(context)()
         return _launch.NativeFlag(function, argument)

@@ -21,7 +21,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fastlaunch import _launch, errors, python_private
 from fastlaunch._launch import Kind, Pointer, Reader
-from fastlaunch.triton_backend import dispatcher, kinds, tuning, versions
+from fastlaunch.triton_backend import descriptors, dispatcher, kinds, tuning, versions
 from fastlaunch.triton_backend.driver import FastDriver
 
 _once = threading.RLock()
@@ -108,6 +108,7 @@ class Settings:
     launch_model: types.FunctionType
     runner_model: types.FunctionType
     descriptor_class: type
+    describe_constructor: Callable[[], _launch.Constructor | None]
     most_block_elements: int
     compiled_run: property
     config_class: type
@@ -158,6 +159,7 @@ def _configure() -> Settings:
         launch_model=_closure_made_by(functions["getitem"]),
         runner_model=_closure_made_by(functions["compiled_getitem"], stream=None),
         descriptor_class=TensorDescriptor,
+        describe_constructor=functools.partial(descriptors.describe_constructor, functions["descriptor_checks"]),
         most_block_elements=TRITON_MAX_TENSOR_NUMEL,
         compiled_run=CompiledKernel.run,
         config_class=Config,

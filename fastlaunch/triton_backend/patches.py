@@ -68,4 +68,6 @@ def apply() -> contextlib.ExitStack:
         undo.callback(delattr, Autotuner, "nargs")
         for entry, function in settings.functions.items():
             _redirect(undo, entry, function, settings.bodies[entry])
+        _launch.construct_descriptors(True)
+        undo.callback(_launch.construct_descriptors, False)
         return undo.pop_all()

@@ -34,13 +34,16 @@ def test_the_members_of_a_set_are_followed(change):
     same_as_plain(program, replays=7)
 
 
-def test_a_weight_that_stops_requiring_gradients_is_followed():
+@pytest.mark.parametrize("at_first", [True, False])
+@pytest.mark.parametrize("kind", ["new", "once trained", "view"])
+def test_a_weights_need_for_gradients_is_followed(kind, at_first):
     def program(wrap):
-        weight = floats().requires_grad_()
+        leaf = floats().requires_grad_(kind == "once trained")
+        weight = leaf[:] if kind == "view" else leaf
         step = wrap(lambda x: x + weight * weight.requires_grad)
         with torch.no_grad():
             for call in range(10):
-                weight.requires_grad_(call < 5)
+                leaf.requires_grad_((call < 5) == at_first)
                 yield step(floats())
 
     same_as_plain(program, replays=7)

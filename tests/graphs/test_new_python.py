@@ -31,6 +31,15 @@ def test_a_frozendict_is_followed(change):
 
 
 @needs_3_15
+def test_a_large_frozendict_that_the_function_keeps():
+    def program(wrap):
+        scales = builtins.frozendict(enumerate(range(30_000)))
+        return calls(wrap(lambda x: x * scales[3]), 8)
+
+    same_as_plain(program, replays=6)
+
+
+@needs_3_15
 def test_a_sentinel_is_guarded_by_identity_and_a_new_one_stays_new():
     first, second = builtins.sentinel("A"), builtins.sentinel("A")
 

@@ -60,7 +60,6 @@ cdef extern from "Python.h":
         PyObject* func_module
         PyObject* func_doc
     PyObject* PyFunction_GET_GLOBALS(PyObject* function)
-    PyObject* PyFunction_GET_DEFAULTS(PyObject* function)
     PyObject* PyFunction_GET_KW_DEFAULTS(PyObject* function)
     Py_ssize_t PyDict_GET_SIZE(PyObject* mapping)
     int PyGC_Disable()

@@ -3,23 +3,21 @@
 # `install()` reach the native code too.
 
 cdef dict bodies  # by entry name: a copy of the function, which runs its bytecode
-cdef object make_partial, load_compiled, dispatcher_class, descriptor_class
+cdef object make_partial, load_compiled, dispatcher_class
 cdef object launch_model, runner_model  # what Triton's `kernel[grid]` and `compiled[grid]` give, but for the closure
 cdef object cdiv, next_power_of_2, cdiv_body, next_power_of_2_body, constexpr_body
 cdef Memo cdiv_memo, next_power_of_2_memo
-cdef int64_t most_block_elements
 cdef bint is_installed = False
 
 ctypedef object (*EntryPoint)(object, PyObject**, size_t, PyObject*)
 
 
 cdef configure_entries(settings):
-    global bodies, make_partial, dispatcher_class, load_compiled, constexpr_body, descriptor_class, most_block_elements
+    global bodies, make_partial, dispatcher_class, load_compiled, constexpr_body
     global cdiv, next_power_of_2, cdiv_body, next_power_of_2_body
     global launch_model, runner_model
     bodies, make_partial = settings.bodies, settings.make_partial
     dispatcher_class, load_compiled = settings.dispatcher_class, settings.load_compiled
-    descriptor_class, most_block_elements = settings.descriptor_class, settings.most_block_elements
     if make_partial is not None:  # this Python does not pass the flag on to a subclass
         (<Type*>make_partial).tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL
     constexpr_body = bodies["constexpr_call"]
@@ -175,9 +173,8 @@ cdef object enter_runner(function, PyObject** args, size_t nargsf, PyObject* kwn
 
 
 cdef object enter_descriptor_checks(_function, PyObject** args, size_t nargsf, PyObject* kwnames):
-    """`TensorDescriptor.__post_init__`, which costs more than the launch that the descriptor is made for."""
-    if (PyVectorcall_NARGS(nargsf) != 1 or kwnames != NULL or type(<object>args[0]) is not descriptor_class
-            or not is_valid_descriptor(<object>args[0], most_block_elements)):
+    """`TensorDescriptor.__post_init__`, for those that `construct_descriptor` does not make."""
+    if PyVectorcall_NARGS(nargsf) != 1 or kwnames != NULL or not passes_checks(<object>args[0]):
         return call_body("descriptor_checks", args, nargsf, kwnames)
 
 
