@@ -405,6 +405,22 @@ def test_a_valid_descriptor_is_made_without_tritons_code(fast, torch):
     assert (vars(describe(x)), functions_run()) == (vars(made), {"__init__", "__post_init__"})
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("triton.tools.tensor_descriptor.validate_block_shape", lambda shape: int("refused")),
+        ("triton._utils.TRITON_MAX_TENSOR_NUMEL", 16),
+    ],
+)
+def test_a_patched_check_of_block_shapes_is_made(name, value, fast, torch, monkeypatch):
+    x = torch.empty(4096, dtype=torch.float16)
+    triton.jit(anything)[(1,)](x)
+    describe(x)
+    monkeypatch.setattr(name, value)
+    with pytest.raises(ValueError, match=r"refused|exceeds"):
+        describe(x)
+
+
 @pytest.mark.parametrize("patch", ["__init__", "__post_init__", "__setattr__", "shape", "defaults", "subclass"])
 def test_a_patched_descriptor_class_makes_its_own(patch, driver, torch):
     x, init = torch.empty(4096, dtype=torch.float16), TensorDescriptor.__init__

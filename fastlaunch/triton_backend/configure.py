@@ -13,7 +13,7 @@ from typing import Any
 
 import triton
 from triton import knobs
-from triton._utils import TRITON_MAX_TENSOR_NUMEL, canonicalize_dtype
+from triton._utils import canonicalize_dtype
 from triton.compiler.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner, Config, Heuristics
 from triton.runtime.jit import ConstexprFunction, JITFunction, KernelInterface
@@ -27,15 +27,16 @@ from fastlaunch.triton_backend.driver import FastDriver
 _once = threading.RLock()
 
 
-def _original(owner: type, name: str) -> Any:
+def _original(owner: type | types.ModuleType, name: str) -> Any:
     """Triton's own function, even if a library has put a wrapper in its place."""
-    namespace = vars(sys.modules[owner.__module__])
+    is_method = isinstance(owner, type)
+    namespace = vars(sys.modules[owner.__module__] if is_method else owner)
 
     def is_it(found: object) -> bool:
         return (
             isinstance(found, types.FunctionType)
             and found.__globals__ is namespace
-            and found.__qualname__ == f"{owner.__name__}.{name}"
+            and found.__qualname__ == f"{owner.__name__}." * is_method + name
         )
 
     current = inspect.unwrap(vars(owner)[name], stop=is_it)
@@ -109,7 +110,8 @@ class Settings:
     runner_model: types.FunctionType
     descriptor_class: type
     describe_constructor: Callable[[], _launch.Constructor | None]
-    most_block_elements: int
+    descriptor_globals: dict[str, Any]
+    block_check: Any
     compiled_run: property
     config_class: type
     config_all_kwargs: Any
@@ -160,7 +162,8 @@ def _configure() -> Settings:
         runner_model=_closure_made_by(functions["compiled_getitem"], stream=None),
         descriptor_class=TensorDescriptor,
         describe_constructor=functools.partial(descriptors.describe_constructor, functions["descriptor_checks"]),
-        most_block_elements=TRITON_MAX_TENSOR_NUMEL,
+        descriptor_globals=vars(sys.modules[TensorDescriptor.__module__]),
+        block_check=_original(triton._utils, "validate_block_shape"),
         compiled_run=CompiledKernel.run,
         config_class=Config,
         config_all_kwargs=_original(Config, "all_kwargs"),

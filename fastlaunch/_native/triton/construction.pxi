@@ -1,7 +1,8 @@
 # `TensorDescriptor(...)`. Through the interpreter, making one costs more than the launch that it is made for.
 
-cdef object descriptor_class, describe_constructor
-cdef int64_t most_block_elements
+cdef object descriptor_class, describe_constructor, block_check
+cdef dict descriptor_globals, block_check_globals
+cdef Memo block_check_memo, most_elements_memo
 cdef unsigned int described_version = 0  # of the class, when `constructor` was found
 cdef Constructor constructor
 
@@ -25,9 +26,10 @@ cdef class Constructor:
 
 
 cdef configure_construction(settings):
-    global descriptor_class, describe_constructor, most_block_elements
+    global descriptor_class, describe_constructor, block_check, descriptor_globals, block_check_globals
     descriptor_class, describe_constructor = settings.descriptor_class, settings.describe_constructor
-    most_block_elements = settings.most_block_elements
+    descriptor_globals, block_check = settings.descriptor_globals, settings.block_check
+    block_check_globals = block_check.__globals__
 
 
 def construct_descriptors(bint natively):
@@ -36,7 +38,10 @@ def construct_descriptors(bint natively):
 
 
 cdef inline bint passes_checks(descriptor) noexcept:
-    return type(descriptor) is descriptor_class and is_valid_descriptor(descriptor, most_block_elements)
+    cdef PyObject* check = item(&block_check_memo, <PyObject*>descriptor_globals, "validate_block_shape")
+    cdef PyObject* most = item(&most_elements_memo, <PyObject*>block_check_globals, "TRITON_MAX_TENSOR_NUMEL")
+    return (type(descriptor) is descriptor_class and check == <PyObject*>block_check and most != NULL
+            and is_small_int(most) and is_valid_descriptor(descriptor, small_int(most)))
 
 
 cdef object construct_descriptor(cls, PyObject** args, size_t nargsf, PyObject* kwnames):
