@@ -40,10 +40,10 @@ _C_PROSE = re.compile(r"//.*|(?s:/\*.*?\*/)")
 def _definition(source: str, name: str) -> str:
     """The text of a function, class or `Class.method`, with its overloads; empty if there is none."""
     for depth, part in enumerate(name.split(".")):
-        indent = "    " * depth
-        source = "".join(
-            re.findall(rf"(?s)\n{indent}(?:def|class) {part}\b.*?(?=\n{indent}(?:def |class |@)|\Z)", source)
-        )
+        margin = "\n" + "    " * depth
+        heads = f"def {part}(", f"class {part}(", f"class {part}:"
+        blocks = re.split(f"{margin}(?=def |class |@)", source)[1:]
+        source = "".join(margin + block for block in blocks if block.startswith(heads))
     return source
 
 
