@@ -20,6 +20,8 @@ def llama(liger=True):
     transformers = pytest.importorskip("transformers")
     if liger:
         pytest.importorskip("liger_kernel.transformers").apply_liger_kernel_to_llama()
+    elif "liger" in transformers.models.llama.modeling_llama.LlamaRMSNorm.__module__:
+        pytest.skip("Liger has already patched transformers")
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
     return _build(
         transformers.LlamaForCausalLM,
@@ -88,6 +90,14 @@ def _state_of(cache):
     if hasattr(cache.layers[0], "state"):
         return [part for layer in cache.layers for part in (layer.state["recurrent_state"], *layer.state["conv_state"])]
     return [part for layer in cache.layers for part in (layer.keys, layer.values, layer.cumulative_length)]
+
+
+def clone_replaced_state(cache):
+    """Only FLA's cache is given new tensors by a step."""
+    for layer in cache.layers:
+        if hasattr(layer, "state"):
+            layer.state["recurrent_state"] = layer.state["recurrent_state"].clone()
+            layer.state["conv_state"] = tuple(part.clone() for part in layer.state["conv_state"])
 
 
 class HandWritten:

@@ -49,6 +49,7 @@ def replayed(model):
 
 
 DECODERS = {
+    "Llama without Liger, StaticCache": (functools.partial(models.llama, liger=False), models.static_cache),
     "Llama, StaticCache": (models.llama, models.static_cache),
     "Llama, DynamicCache": (models.llama, lambda _: None),
     "FLA, its own Cache": (models.fla, lambda _: None),
@@ -92,7 +93,9 @@ def compiled_step(torch, model):
 
     def step(**arguments):
         torch.compiler.cudagraph_mark_step_begin()
-        return compiled(**arguments)
+        out = compiled(**arguments)
+        models.clone_replaced_state(out.past_key_values)  # which the next step's graphs would overwrite
+        return out
 
     return step
 
