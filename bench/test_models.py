@@ -32,15 +32,15 @@ def compare(gpu, contenders, calls):
 
 
 def decoding(model, make_cache, batch=1):
-    def start(model, **options):
-        return lambda: models.Request(model, make_cache(), models.prompt(batch=batch), **options)
+    def start(model):
+        return lambda: models.Request(model, make_cache(), models.prompt(batch=batch))
 
     graphed = fastlaunch.graph(model)
     return {
         "triton": (False, start(model)),
         "install()": (True, start(model)),
         "fastlaunch": (True, start(graphed)),
-    }, start
+    }
 
 
 def replayed(model):
@@ -63,11 +63,11 @@ def test_decoding(title, gpu, note, request):
     make_cache = functools.partial(cache_for, model)
     fastlaunch.reset_stats()
     with torch.no_grad():
-        contenders, start = decoding(model, make_cache)
+        contenders = decoding(model, make_cache)
         if "Dynamic" not in title:
             contenders["torch graph"] = False, models.HandWritten(model, make_cache).request
         if request.config.getoption("compile") and "Dynamic" not in title:
-            contenders["reduce-overhead"] = False, start(model, step=compiled_step(torch, model))
+            contenders["reduce-overhead"] = False, compiled_requests(torch, model, make_cache())
         note(title, compare(gpu, contenders, models.TOKENS), per_second=True)
     assert replayed(model) > ROUNDS * models.TOKENS
 
@@ -88,7 +88,8 @@ def test_generate(name, gpu, note):
     )
 
 
-def compiled_step(torch, model):
+def compiled_requests(torch, model, cache):
+    """They share one StaticCache, since the graphs are recorded for its addresses."""
     compiled = torch.compile(model, mode="reduce-overhead")
 
     def step(**arguments):
@@ -97,7 +98,12 @@ def compiled_step(torch, model):
         models.clone_replaced_state(out.past_key_values)  # which the next step's graphs would overwrite
         return out
 
-    return step
+    def start():
+        if cache is not None:
+            cache.reset()
+        return models.Request(model, cache, step=step)
+
+    return start
 
 
 @pytest.mark.parametrize("batch", [1, 16])
@@ -106,7 +112,7 @@ def test_other_models(name, batch, gpu, note):
     torch = gpu.torch
     model = {"Q": models.qwen, "B": models.bert, "R": models.resnet}[name[0]]()
     if "Qwen2" in name:
-        contenders, _ = decoding(model, lambda: models.static_cache(model) if "Static" in name else None, batch)
+        contenders = decoding(model, lambda: models.static_cache(model) if "Static" in name else None, batch)
         del contenders["install()"]
     else:
         is_text = "BERT" in name
