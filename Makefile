@@ -61,7 +61,11 @@ package: $(VENV)/installed
 	$(BIN)/pip install --quiet build
 	PYTHON=$(BIN)/python bash .ci/package
 
+# All environments build in the same folder, so they take turns. Triton hashes its library in every process that
+# compiles, which many tests start, and most of that library is debugging information.
 $(VENV)/installed: $(SOURCES)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[test]' $(PACKAGES)
+	$(if $(PACKAGES),$(BIN)/pip install --quiet $(PACKAGES))
+	flock Makefile $(BIN)/pip install --quiet --editable '.[test]' $(PACKAGES)
+	strip $(VENV)/lib/*/site-packages/triton/_C/libtriton.so
 	touch $@
